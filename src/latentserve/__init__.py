@@ -1,0 +1,1 @@
+"""An inference engine for latent-attention mixture-of-experts models."""

@@ -1,0 +1,1 @@
+"""Internal. Finding, checking and reading model files."""

@@ -1,0 +1,1 @@
+"""Internal. Commands and flags."""

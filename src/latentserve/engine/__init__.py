@@ -1,0 +1,1 @@
+"""Internal. The step loop, its outputs, and the processes that run it."""

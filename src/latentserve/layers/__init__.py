@@ -1,0 +1,1 @@
+"""Internal. Attention and feed-forward blocks, built from weights and operations."""

@@ -1,0 +1,1 @@
+"""Internal. Process groups and collectives."""

@@ -1,0 +1,1 @@
+"""Internal. One step on a device: batch tensors, CUDA graphs and sampling."""

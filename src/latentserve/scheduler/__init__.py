@@ -1,0 +1,1 @@
+"""Internal. Sequences, and which of their tokens run next. Integers only."""

@@ -1,0 +1,1 @@
+"""Internal. The OpenAI-compatible HTTP server."""

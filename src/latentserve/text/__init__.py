@@ -1,0 +1,1 @@
+"""Internal. Tokenizers, chat formats, streaming text, parsers and grammars."""
