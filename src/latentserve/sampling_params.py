@@ -1,7 +1,50 @@
 """How to generate for one request."""
 
-from dataclasses import dataclass
+import copy
+import math
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
 from typing import Any
+
+from latentserve.errors import RequestError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOKEN_IDS = 4096  # in `stop_token_ids` and in `logit_bias`
+
+# name: (lowest, highest, whether the lowest itself is allowed)
+_NUMBERS = {
+    "temperature": (0, 1e6, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, True),
+    "presence_penalty": (-2, 2, True),
+    "frequency_penalty": (-2, 2, True),
+    "repetition_penalty": (0, 1e6, False),
+}
+# name: (lowest, whether None is allowed)
+_INTEGERS = {
+    "n": (1, False),
+    "top_k": (-1, False),
+    "max_tokens": (1, True),
+    "min_tokens": (0, False),
+    "logprobs": (0, True),
+    "prompt_logprobs": (0, True),
+    "seed": (-(2**63), True),
+}
+_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens")
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_number(value: Any) -> bool:
+    return is_integer(value) or (isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value))
+
+
+def _require(holds: bool, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise RequestError(f"{name} must be {wanted}, not {value!r:.80}.", name)
 
 
 @dataclass(kw_only=True)
@@ -14,10 +57,24 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool | None = None
 
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        given = [field.name for field in fields(self) if getattr(self, field.name) not in (None, False)]
+        name = "structured_outputs"
+        _require(len(given) == 1, name, "exactly one of json, regex, choice, grammar and json_object", given)
+        _require(isinstance(self.json, dict | str | None), f"{name}.json", "a JSON schema", self.json)
+        _require(isinstance(self.regex, str | None), f"{name}.regex", "a string", self.regex)
+        _require(isinstance(self.grammar, str | None), f"{name}.grammar", "a string", self.grammar)
+        if self.choice is not None:
+            listed = isinstance(self.choice, list) and all(isinstance(choice, str) for choice in self.choice)
+            _require(listed and bool(self.choice), f"{name}.choice", "a list of one or more strings", self.choice)
+
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Names and defaults are vLLM's."""
+    """Names and defaults are vLLM's. A value of the wrong type or out of range raises a ValueError."""
 
     n: int = 1
     temperature: float = 1.0
@@ -39,4 +96,58 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # vLLM's fast tokenizers add none either way, and neither do we
     structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+    def check(self) -> None:
+        """Runs again when a request is made, since fields can be assigned."""
+        self._check_scalars()
+        self._check_stops()
+        if self.logit_bias is not None:
+            bias = self.logit_bias
+            mapped = isinstance(bias, dict) and all(is_integer(key) and _is_number(bias[key]) for key in bias)
+            _require(mapped, "logit_bias", "a mapping from token ids to finite numbers", bias)
+            _require(len(bias) <= MAX_TOKEN_IDS, "logit_bias", f"at most {MAX_TOKEN_IDS} entries", len(bias))
+        if (constraint := self.structured_outputs) is not None:
+            typed = isinstance(constraint, StructuredOutputsParams)
+            _require(typed, "structured_outputs", "a StructuredOutputsParams", constraint)
+            constraint.check()
+
+    def _check_scalars(self) -> None:
+        for name, (lowest, highest, closed) in _NUMBERS.items():
+            value = getattr(self, name)
+            fits = _is_number(value) and lowest <= value <= highest and (closed or value != lowest)
+            _require(fits, name, f"a number in {'[' if closed else '('}{lowest}, {highest:g}]", value)
+        for name, (least, optional) in _INTEGERS.items():
+            value = getattr(self, name)
+            fits = (optional and value is None) or (is_integer(value) and least <= value < 2**64)
+            _require(fits, name, f"a 64-bit integer of at least {least}", value)
+        for name in _SWITCHES:
+            _require(isinstance(getattr(self, name), bool), name, "true or false", getattr(self, name))
+        if self.max_tokens is not None:
+            wanted = f"at most max_tokens ({self.max_tokens})"
+            _require(self.min_tokens <= self.max_tokens, "min_tokens", wanted, self.min_tokens)
+
+    def _check_stops(self) -> None:
+        _require(isinstance(self.stop, str | list | tuple | None), "stop", "a string or a list of them", self.stop)
+        stops = self.stop_strings
+        _require(len(stops) <= MAX_STOP_STRINGS, "stop", f"at most {MAX_STOP_STRINGS} strings", len(stops))
+        for stop in stops:
+            fits = isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH
+            _require(fits, "stop", f"made of strings of 1 to {MAX_STOP_LENGTH} characters", stop)
+        if stops and not self.detokenize:
+            raise RequestError("Stop strings need text: set detokenize=True, or use stop_token_ids.", "stop")
+        if (ids := self.stop_token_ids) is not None:
+            listed = isinstance(ids, list | tuple | set) and all(map(is_integer, ids))
+            _require(listed, "stop_token_ids", "a list of token ids", ids)
+            _require(len(ids) <= MAX_TOKEN_IDS, "stop_token_ids", f"at most {MAX_TOKEN_IDS} ids", len(ids))
