@@ -1,0 +1,80 @@
+"""Finding a model's folder, and reading its text files."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from latentserve.errors import ConfigError
+from latentserve.options import EngineOptions
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
+_SMALL_FILES += ["added_tokens.json", "chat_template.*", "tiktoken.model", INDEX_FILE]
+
+
+def read_text(path: Path) -> str:
+    """The file's text, whichever byte order mark and line ends an editor gave it."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}. Correct it or download it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object. Correct it or download it again.")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Names of the safetensors files, relative to the folder. They need not exist yet."""
+    if not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ConfigError(f"{folder / INDEX_FILE} has no valid weight_map. Download it again.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ConfigError(f"{folder / INDEX_FILE} names {name}, outside the model's folder. Correct the index.")
+    return names
+
+
+def find_folder(options: EngineOptions, weights: bool = False) -> Path:
+    """The local folder of the model. A hub model is downloaded first, its weights only on request."""
+    folder = Path(options.model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or options.model.startswith(("/", ".", "~")):
+            raise ConfigError(f"{options.model} is not a folder. Name a model's folder or a Hugging Face model.")
+        folder = _download(options, _SMALL_FILES)
+        if weights:
+            folder = _download(options, weight_files(folder))
+    if not (folder / "config.json").exists():
+        raise ConfigError(f"{options.model} has no config.json. Name a model in the Hugging Face layout.")
+    return folder
+
+
+def _download(options: EngineOptions, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            options.model, revision=options.revision, cache_dir=options.download_dir, allow_patterns=patterns
+        )
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ConfigError(
+            f"{options.model} is not a folder and could not be downloaded from Hugging Face ({reason}). "
+            "Check the name, the revision and the network; a gated model needs HF_TOKEN."
+        ) from None
+    return Path(folder)
