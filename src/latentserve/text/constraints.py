@@ -1,0 +1,88 @@
+"""From a request to the grammar that its output must follow. `grammar` enforces it."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from latentserve.errors import RequestError
+from latentserve.sampling_params import StructuredOutputsParams
+from latentserve.text.json_input import check_json, parse_json
+from latentserve.text.lark import GrammarWriter, either, quoted, regex
+from latentserve.text.markers import END_THINK, THINK
+from latentserve.text.reply import ReplyShape
+from latentserve.text.schemas import without_unsupported_patterns
+
+MAX_SOURCE_CHARACTERS = 1 << 18  # of a regex or a grammar
+_PARAM = "structured_outputs"
+
+
+def structured_grammar(params: StructuredOutputsParams) -> str:
+    """For a completion, which has no reasoning and no calls."""
+    writer = GrammarWriter({}, _PARAM)
+    return writer.finish(_structured(writer, params))
+
+
+def reply_grammar(shape: ReplyShape, params: StructuredOutputsParams | None, marker_tokens: Mapping[str, int]) -> str:
+    """For a chat reply: any reasoning, then the answer."""
+    form, choice = shape.tool_format, shape.tool_choice
+    writer = GrammarWriter(marker_tokens, "tools" if choice.tools else _PARAM)
+    if params is not None and choice.tools:
+        structured_grammar(params)  # so that its faults are not laid on the tools
+    answers = []
+    if choice.mode != "required":
+        answers.append(writer.text_without(form.opener) if params is None else _structured(writer, params))
+    if choice.mode != "none":
+        tools = [
+            tool if tool.strict else replace(tool, schema=without_unsupported_patterns(tool.schema))
+            for tool in choice.tools.values()
+        ]
+        if choice.mode == "auto" and params is None:
+            opening = writer.text_until(form.opener)
+        else:
+            opening = f"{writer.optional(form.lead)} {writer.literal(form.opener)}"
+        answers.append(f"{opening} {form.grammar(writer, tools, choice.parallel)}")
+    reasoning = ""
+    if shape.reasoning == "open":
+        reasoning = writer.text_until(END_THINK)
+    elif shape.reasoning == "optional":
+        reasoning = f"({writer.literal(THINK)} {writer.text_until(END_THINK)})?"
+    return writer.finish(f"{reasoning} {either(answers)}")
+
+
+def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:
+    values = {field.name: getattr(params, field.name) for field in fields(params)}
+    given = {name: value for name, value in values.items() if value is not None and value is not False}
+    if len(given) != 1:
+        raise RequestError(f"Set exactly one of {', '.join(values)} in '{_PARAM}'; {len(given)} are set.", _PARAM)
+    ((kind, value),) = given.items()
+    param = f"{_PARAM}.{kind}"
+    check_json(value, param)
+    if kind == "json_object":
+        return writer.json({"type": "object"})
+    if kind == "json":
+        return writer.json(_schema(value, param))
+    if kind == "choice":
+        if not isinstance(value, list | tuple) or not value or not all(isinstance(item, str) for item in value):
+            raise RequestError(f"'{param}' must be a list of one or more strings.", param)
+        return writer.lark(f"start: CHOICE\nCHOICE: {either(map(quoted, value))}")
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_SOURCE_CHARACTERS:
+        raise RequestError(f"'{param}' must be a string of 1 to {MAX_SOURCE_CHARACTERS} characters.", param)
+    return writer.lark(f"start: {regex(value)}" if kind == "regex" else _as_lark(value, param))
+
+
+def _schema(value: Any, param: str) -> dict[str, Any]:
+    schema = parse_json(value, param) if isinstance(value, str) else value
+    if not isinstance(schema, dict):
+        raise RequestError(f"'{param}' must be a JSON schema: an object, or a string that holds one.", param)
+    return schema
+
+
+def _as_lark(source: str, param: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+    if is_lark_syntax(source.replace("::=", "=")) or "::=" not in source:
+        return source
+    try:
+        return gbnf_to_lark(source)
+    except Exception as error:  # the converter raises bare exceptions too
+        raise RequestError(f"'{param}' is not valid GBNF: {str(error)[:300]}.", param) from None

@@ -1,0 +1,114 @@
+"""Writing grammars in llguidance's dialect of Lark. The library is imported only when one is written."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from latentserve.errors import RequestError
+from latentserve.text.markers import DSML, MarkerSet
+
+ANY_TEXT = "/(?s:.*)/"
+MAX_GRAMMAR_CHARACTERS = 8 << 20
+# Enough to indent. Unbounded, a model can fill its whole reply with spaces.
+_JSON_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,40}"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def grammar_error(grammar: str) -> str | None:
+    """Does not hold the GIL."""
+    from llguidance import LLMatcher
+
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return brief(messages[0]) if failed else None
+
+
+def brief(message: str) -> str:
+    """llguidance goes on to quote the grammar, most of which the user did not write."""
+    lines = [line.strip() for line in message.splitlines()[:4] if not line.lstrip()[:1].isdigit()]
+    return " ".join(line[:200] for line in lines if line.strip("^"))
+
+
+class GrammarWriter:
+    """Collects rules. Its methods return expressions for use in further rules.
+
+    llguidance's lexer is greedy and never backs up. So text that runs up to a marker is one lexeme with it,
+    unless the marker is a token.
+    """
+
+    def __init__(self, marker_tokens: Mapping[str, int], param: str) -> None:
+        # DSML is only a part of its tags, so grammars read that token as text.
+        self._tokens = {marker: token for marker, token in marker_tokens.items() if marker != DSML}
+        self._token_set = MarkerSet(self._tokens)
+        self._param = param
+        self._terminals: dict[str, str] = {}  # names, by definition
+        self._rules: dict[str, str] = {}
+        self._subgrammars: dict[str, str] = {}
+        self._size = 0
+
+    def literal(self, text: str) -> str:
+        """The text, with each marker as its token where the vocabulary has one."""
+        pieces = self._token_set.split(text)
+        return " ".join(f"<[{self._tokens[p]}]>" if i % 2 else quoted(p) for i, p in enumerate(pieces) if p)
+
+    def rule(self, expression: str) -> str:
+        return self._name(self._rules, "r", expression)
+
+    def optional(self, text: str) -> str:
+        return f"({self.literal(text)})?" if text else ""
+
+    def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
+        return self._name(self._terminals, "T", f"({text}) & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
+
+    def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """What matches the terminal `text` and does not spell the marker, and then the marker."""
+        body = self.text_without(marker, text)
+        if marker in self._tokens:
+            return f"{body} {self.literal(marker)}"
+        return self._name(self._terminals, "T", f"{body} {quoted(marker)}")
+
+    def json(self, schema: dict[str, Any], strict: bool = True) -> str:
+        """Unless strict, keywords that llguidance cannot enforce are skipped."""
+        options = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
+        return self._subgrammar("json_schema", schema | {"x-guidance": options})
+
+    def check(self, schema: dict[str, Any], strict: bool) -> None:
+        """Refuses a schema as `json` would, without adding it."""
+        scratch = GrammarWriter({}, self._param)
+        scratch.finish(scratch.json(schema, strict))
+
+    def lark(self, source: str) -> str:
+        return self._subgrammar("lark_grammar", source)
+
+    def finish(self, start: str) -> str:
+        """The whole grammar, validated."""
+        # Forcing would allow only one tokenisation of fixed text, and at a fork it can spell a marker out.
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}"]
+        lines += [f"{name}: {definition}" for definition, name in (self._rules | self._terminals).items()]
+        parts = [json.dumps({"name": "reply", "lark_grammar": "\n".join(lines)})]
+        parts += [f'{{"name": "{name}", {body}}}' for body, name in self._subgrammars.items()]
+        grammar = f'{{"grammars": [{", ".join(parts)}]}}'
+        if error := grammar_error(grammar):
+            raise RequestError(f"'{self._param}' cannot be enforced: {error}. Correct or simplify it.", self._param)
+        return grammar
+
+    def _subgrammar(self, kind: str, source: Any) -> str:
+        return "@" + self._name(self._subgrammars, "g", f'"{kind}": {json.dumps(source)}')
+
+    def _name(self, names: dict[str, str], prefix: str, definition: str) -> str:
+        self._size += len(definition)
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(f"'{self._param}' is too large to enforce. Simplify it.", self._param)
+        return names.setdefault(definition, f"{prefix}{len(names)}")

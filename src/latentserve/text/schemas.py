@@ -1,0 +1,159 @@
+"""Taking a tool's JSON schema apart, for the formats that write each argument in a tag of its own.
+
+A string argument stands there raw, so its constraints become a regex. llguidance handles all other values.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from latentserve.errors import RequestError
+from latentserve.text.json_input import map_objects
+from latentserve.text.lark import ANY_TEXT, either, grammar_error, quoted, regex
+
+Schema = dict[str, Any]
+Branch = list[Schema]  # schemas that all hold; their own `$ref`, `allOf`, `anyOf` and `oneOf` are accounted for
+
+_MAX_STEPS = 20_000
+_MAX_REFERENCE_DEPTH = 64
+_TYPE_OF = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str | None  # None stands for every name that is not listed
+    required: bool
+    types: frozenset[str]
+    raw: str | None  # a terminal for the strings that it may be
+    schema: Schema | None  # for its other values
+
+
+def without_unsupported_patterns(schema: Schema) -> Schema:
+    """Look-around is common in generated schemas, and llguidance refuses it even when lenient."""
+
+    def drop(node: Schema) -> Schema:
+        pattern = node.get("pattern")
+        if isinstance(pattern, str) and grammar_error(json.dumps({"type": "string", "pattern": pattern})):
+            return {key: value for key, value in node.items() if key != "pattern"}
+        return node
+
+    return map_objects(schema, drop)
+
+
+def signatures(schema: Schema) -> list[list[Argument]]:
+    """The arguments in order, once for each branch of the schema. llguidance must have accepted the schema."""
+    splitter = _Splitter(schema)
+    found = [splitter.signature(branch) for branch in splitter.branches(schema) if "object" in _types(branch)]
+    return [
+        [argument for argument in signature if argument.types]
+        for signature in found
+        if all(argument.types or not argument.required for argument in signature)
+    ]
+
+
+class _Splitter:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._steps = 0
+
+    def signature(self, branch: Branch) -> list[Argument]:
+        required = {name: None for part in branch for name in part.get("required", ())}
+        listed = {name: None for part in branch for name in part.get("properties", ())}
+        names: list[str | None] = [*(listed | required)]
+        if any("additionalProperties" in part for part in branch) or all("properties" not in part for part in branch):
+            names.append(None)
+        return [self._argument(branch, name, name in required) for name in names]
+
+    def _argument(self, owner: Branch, name: str | None, required: bool) -> Argument:
+        schema = {
+            "allOf": [part.get("properties", {}).get(name, part.get("additionalProperties", True)) for part in owner]
+        }
+        branches = self.branches(schema)
+        types = frozenset(kind for branch in branches for kind in _types(branch))
+        strings = [_string_terminal(branch) for branch in branches if "string" in _types(branch)]
+        others = self._standalone(schema | {"type": sorted(types - {"string"})}) if types - {"string"} else None
+        return Argument(name, required, types, either(strings) if strings else None, others)
+
+    def branches(self, schema: Schema | bool, depth: int = 0) -> list[Branch]:
+        """A value fits the schema if it fits one branch."""
+        if not isinstance(schema, dict):
+            return [[]] if schema else []
+        self._spend(1 if depth < _MAX_REFERENCE_DEPTH else _MAX_STEPS)
+        factors = [[part] for part in schema.get("allOf", ())]
+        factors += [schema[key] for key in ("anyOf", "oneOf") if key in schema]
+        if "$ref" in schema:
+            factors.append([self._resolve(schema["$ref"])])
+        product = [[schema]]
+        for options in factors:
+            choices = [branch for option in options for branch in self.branches(option, depth + 1)]
+            self._spend(len(product) * len(choices))
+            product = [left + right for left in product for right in choices]
+        return product
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise RequestError("A tool's schema has too many alternatives, or is its own. Simplify it.", "tools")
+
+    def _resolve(self, reference: str) -> Any:
+        node: Any = self._root
+        base, *steps = unquote(reference).split("/")
+        try:
+            for step in steps if base == "#" else [reference]:
+                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            raise RequestError(
+                f"A tool's schema refers to {reference[:80]!r}. Use a pointer such as '#/$defs/name'.", "tools"
+            ) from None
+        return node
+
+    def _standalone(self, schema: Schema) -> Schema:
+        """With the root moved under `$defs`, if the schema points into it."""
+        if '"$ref"' not in json.dumps(schema):
+            return schema
+        root = {key: value for key, value in self._root.items() if key not in ("$id", "$schema")}
+
+        def repoint(node: Schema) -> Schema:
+            reference = node.get("$ref")
+            return node | {"$ref": "#/$defs/root" + reference[1:]} if isinstance(reference, str) else node
+
+        return map_objects(schema | {"$defs": {"root": root}}, repoint)
+
+
+def _listed_values(schema: Schema) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _types(branch: Branch) -> set[str]:
+    types = set(_TYPE_OF.values())
+    for part in branch:
+        if (declared := part.get("type")) is not None:
+            names = {declared} if isinstance(declared, str) else set(declared)
+            types &= names | {"integer"} if "number" in names else names
+        if (values := _listed_values(part)) is not None:
+            types &= {_TYPE_OF[type(value)] for value in values}
+    return types
+
+
+def _string_terminal(branch: Branch) -> str:
+    conditions = []
+    for part in branch:
+        if (values := _listed_values(part)) is not None:
+            conditions.append(either(quoted(value) for value in values if isinstance(value, str)))
+        if "minLength" in part or "maxLength" in part:
+            conditions.append(f"/(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/")
+        if pattern := part.get("pattern"):
+            # A pattern may match anywhere in the string, unless it is anchored.
+            before = "" if pattern.lstrip("(?:").startswith("^") else ANY_TEXT
+            after = "" if pattern.rstrip(")").endswith("$") else ANY_TEXT
+            conditions.append(f"({before} {regex(pattern)} {after})")
+    return " & ".join(conditions) or ANY_TEXT
