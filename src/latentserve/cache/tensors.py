@@ -1,0 +1,32 @@
+"""The tensors behind the layers' storage declarations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.capacity import Capacity
+from latentserve.cache.storage import CacheLayout, Paged, Storage
+
+
+class Cache:
+    """`cache[storage]` is that declaration's tensor. Nothing is cleared: no operation reads what none has written."""
+
+    def __init__(self, layout: CacheLayout, capacity: Capacity, device: torch.device) -> None:
+        self._tensors: dict[Storage, Tensor] = {}
+        self.paged: list[Tensor] = []  # each [pages, ...]
+        self.slotted: list[Tensor] = []  # each [slots + snapshots, ...]
+        for storage in layout.storages:
+            paged = isinstance(storage, Paged)
+            units = capacity.pages if paged else capacity.slots + capacity.snapshots
+            tensor = torch.empty(units, *layout.unit_shape(storage), dtype=storage.dtype, device=device)
+            (self.paged if paged else self.slotted).append(tensor)
+            self._tensors[storage] = tensor.flatten(0, 1) if paged else tensor
+
+    def __getitem__(self, storage: Storage) -> Tensor:
+        return self._tensors[storage]
+
+    def copy_slots(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy (source, target) pairs of slots or snapshots, in order."""
+        for source, target in pairs:
+            torch._foreach_copy_([each[target] for each in self.slotted], [each[source] for each in self.slotted])

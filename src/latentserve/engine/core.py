@@ -1,0 +1,104 @@
+"""The step loop, over token ids."""
+
+from collections import deque
+from typing import Protocol
+
+from latentserve.cache.manager import CacheManager
+from latentserve.engine.executor import Executor, LocalExecutor, Pending
+from latentserve.engine.grammars import Grammars
+from latentserve.messages import CoreRequest, EngineInfo, EngineStats, Update
+from latentserve.options import EngineOptions
+from latentserve.scheduler.scheduler import Scheduler, Step
+
+_IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
+
+
+class Core(Protocol):
+    """Single-threaded. It trusts its requests: the front end has checked them."""
+
+    info: EngineInfo
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def add(self, request: CoreRequest) -> None: ...
+
+    def abort(self, id: int) -> None: ...
+
+    def step(self) -> list[Update]: ...
+
+    def stats(self) -> EngineStats: ...
+
+    def reset_prefix_cache(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def start_core(options: EngineOptions) -> Core:
+    return EngineCore(LocalExecutor(options), options)
+
+
+class EngineCore:
+    def __init__(self, executor: Executor, options: EngineOptions) -> None:
+        self.info = executor.info
+        self.executor = executor
+        cache = CacheManager(executor.capacity, options.enable_prefix_caching)
+        self.scheduler = Scheduler(cache, executor.token_budget, executor.runs_ahead)
+        self._grammars = Grammars(self.info, options)
+        self._in_flight: deque[tuple[Step, Pending]] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(len(self.scheduler) or self._in_flight or self._grammars.compiling)
+
+    def add(self, request: CoreRequest) -> None:
+        (self.scheduler if request.grammar is None else self._grammars).add(request)
+
+    def abort(self, id: int) -> None:
+        self.scheduler.remove(id)
+        self._grammars.remove(id)
+
+    def step(self) -> list[Update]:
+        """Launch the next step, and only then read the oldest, so that the device never waits for the host."""
+        updates = self._collect_grammars() if self._grammars.compiling else []
+        step = self.scheduler.schedule()
+        if step is None:
+            return updates + self._finish_oldest()
+        self.executor.forward(step.plan)
+        if self.executor.runs_ahead:
+            updates += self._finish_oldest()  # the grammars need its tokens before they can mask this step's
+        self._in_flight.append((step, self.executor.sample(self._grammars.masks(step))))
+        if len(self._in_flight) >= self.executor.depth:
+            updates += self._finish_oldest()
+        return updates
+
+    def stats(self) -> EngineStats:
+        stats = self.scheduler.stats()
+        stats.waiting += len(self._grammars.compiling)
+        stats.expert_tokens = self.executor.expert_tokens()
+        return stats
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.cache.reset_prefix_cache()
+
+    def close(self) -> None:
+        self._grammars.close()
+        self._in_flight.clear()
+        self.executor.close()
+
+    def _collect_grammars(self) -> list[Update]:
+        ready, failed = self._grammars.collect(0 if len(self.scheduler) or self._in_flight else _IDLE_WAIT_SECONDS)
+        for request in ready:
+            self.scheduler.add(request)
+        return failed
+
+    def _finish_oldest(self) -> list[Update]:
+        if not self._in_flight:
+            return []
+        step, pending = self._in_flight.popleft()
+        updates = self.scheduler.finish(step, pending.wait())
+        for update in updates:
+            self._grammars.advance(update)
+            if update.finish_reason:
+                self.abort(update.id)
+        return updates

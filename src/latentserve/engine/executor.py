@@ -1,0 +1,63 @@
+"""What the engine core needs of the devices, however many there are."""
+
+import gc
+import re
+from typing import Protocol
+
+import torch
+
+from latentserve.cache.capacity import Capacity
+from latentserve.messages import EngineInfo
+from latentserve.options import EngineOptions
+from latentserve.runner.plan import Plan, StepResult
+from latentserve.runner.sampler import Masks
+from latentserve.runner.startup import start_runner
+
+
+class Pending(Protocol):
+    def wait(self) -> StepResult: ...
+
+
+class Executor(Protocol):
+    """Steps run in the order given. Each is a `forward` and then a `sample`, and neither waits for the result."""
+
+    info: EngineInfo
+    capacity: Capacity
+    token_budget: int
+    depth: int  # how many steps should be in flight at once
+    runs_ahead: bool  # whether a step may take a token that the step before it is still drawing
+
+    def forward(self, plan: Plan) -> None: ...
+
+    def sample(self, masks: Masks) -> Pending: ...
+
+    def expert_tokens(self) -> dict[int, list[int]] | None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """One device, in this process."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._started = started = start_runner(options)
+        self.info, self.capacity, self.token_budget = started.info, started.runner.capacity, started.token_budget
+        self.runs_ahead = started.runner.kernels if options.async_scheduling is None else options.async_scheduling
+        self.depth = 2 if self.runs_ahead else 1
+
+    def forward(self, plan: Plan) -> None:
+        self._started.runner.forward(plan)
+
+    def sample(self, masks: Masks) -> Pending:
+        return self._started.runner.sample(masks)
+
+    def expert_tokens(self) -> dict[int, list[int]] | None:
+        counters = self._started.expert_counters
+        return {int(re.findall(r"\d+", name)[0]): counter.tolist() for name, counter in counters.items()} or None
+
+    def close(self) -> None:
+        del self._started
+        if self.info.device == "cuda":
+            torch.cuda.synchronize()
+            gc.collect()
+            torch.cuda.empty_cache()

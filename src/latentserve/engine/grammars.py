@@ -1,0 +1,80 @@
+"""The grammars of the running requests: compiled off the step loop, then consulted at every token."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentserve.errors import LatentserveError
+from latentserve.messages import CoreRequest, EngineInfo, Update
+from latentserve.options import EngineOptions
+from latentserve.scheduler.scheduler import Step
+
+if TYPE_CHECKING:
+    from latentserve.text.grammar import GrammarCompiler, Matcher
+
+
+class Grammars:
+    def __init__(self, info: EngineInfo, options: EngineOptions) -> None:
+        self._info, self._options = info, options
+        self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._compiler = cache(self._new_compiler)
+        self.compiling: dict[int, tuple[CoreRequest, Future[Matcher]]] = {}
+        self._matchers: dict[int, Matcher] = {}
+
+    def add(self, request: CoreRequest) -> None:
+        self.compiling[request.id] = request, self._pool.submit(lambda: self._compiler().compile(request.grammar or ""))
+
+    def remove(self, id: int) -> None:
+        self._matchers.pop(id, None)
+        if id in self.compiling:
+            self.compiling.pop(id)[1].cancel()
+
+    def collect(self, patience: float) -> tuple[list[CoreRequest], list[Update]]:
+        """The requests whose grammars have become ready, and the errors of those that have failed."""
+        wait([future for _, future in self.compiling.values()], patience, FIRST_COMPLETED)
+        ready, failed = [], []
+        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+            del self.compiling[request.id]
+            try:
+                self._matchers[request.id] = future.result()
+                ready.append(request)
+            except LatentserveError as error:
+                failed.append(Update(request.id, [], finish_reason="error", error=str(error)))
+        return ready, failed
+
+    def masks(self, step: Step) -> dict[int, bytes]:
+        masks = {}
+        for work, sequence in zip(step.plan.work, step.sequences, strict=True) if self._matchers else ():
+            if work.draws and (matcher := self._matchers.get(sequence.request.id)):
+                mask = np.zeros(-(-self._info.vocab_size // 32), np.int32)
+                matcher.fill_mask(mask)
+                masks[work.slot] = mask.tobytes()
+        return masks
+
+    def advance(self, update: Update) -> None:
+        """Move the request's grammar past the new tokens. If it cannot follow, the update becomes an error."""
+        matcher = self._matchers.get(update.id)
+        if matcher is None or update.finish_reason:
+            return
+        for token in update.token_ids:
+            if matcher.finished:  # reached only if the request ignores the model's stop ids
+                update.finish_reason = "stop"
+            elif not matcher.accept(token):
+                update.finish_reason = "error"
+                update.error = f"The grammar could not be followed ({matcher.error}). Simplify it."
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _new_compiler(self) -> "GrammarCompiler":
+        from latentserve.text.generation import stop_ids
+        from latentserve.text.grammar import GrammarCompiler
+        from latentserve.text.tokenizer import load_tokenizer
+
+        folder = Path(self._info.folder)
+        tokenizer = load_tokenizer(folder)
+        stops = [id for id in stop_ids(folder, tokenizer, self._options.hf_overrides) if id < self._info.vocab_size]
+        return GrammarCompiler(tokenizer, self._info.vocab_size, stops)

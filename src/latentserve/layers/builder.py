@@ -1,0 +1,88 @@
+"""What a layer is built from: its weights, by name, and a place to declare its storage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.storage import Storage
+from latentserve.cache.tensors import Cache
+from latentserve.checkpoint.loader import Draw, Loader, Part, constant
+from latentserve.ops.batch import Batch
+from latentserve.ops.norm import Norm
+from latentserve.ops.weight import Weight
+from latentserve.parallel.group import Group
+
+# Attention or a feed-forward network: (x, batch, cache) -> x + f(norm(x)), for x of [tokens, hidden].
+Block = Callable[[Tensor, Batch, Cache], Tensor]
+Split = Literal["rows", "columns"] | None
+S = TypeVar("S", bound=Storage)
+
+# Dummy matrices that write into the residual stream are this much smaller, so that tokens spread over the experts.
+RESIDUAL_GAIN = 0.1
+
+
+@dataclass(frozen=True)
+class Builder:
+    """`builder / "self_attn"` is the same builder, one level down in the tensors' names."""
+
+    loader: Loader
+    cache_dtype: torch.dtype
+    group: Group = field(default_factory=Group)  # the ranks that split heads and widths
+    count_expert_tokens: bool = False
+    storages: list[Storage] = field(default_factory=list)
+    expert_counters: dict[str, Tensor] = field(default_factory=dict)  # by the layer's prefix
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Builder":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.loader.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.loader.device
+
+    def declare(self, storage: S) -> S:
+        self.storages.append(storage)
+        return storage
+
+    def part(self, name: str, rows: int, columns: int, split: Split = None) -> Part:
+        """The matrix `name`.weight, or this rank's share of it."""
+        module = self.prefix + name
+        kept_rows = self.group.share(rows, f"rows of {module}") if split == "rows" else range(rows)
+        kept_columns = self.group.share(columns, f"columns of {module}") if split == "columns" else range(columns)
+        return Part(module, (rows, columns), kept_rows, kept_columns)
+
+    def stack(self, *parts: Part) -> Weight:
+        """Projections of one input, as one matrix."""
+        return self.loader.matrix(parts)
+
+    def linear(self, name: str, rows: int, columns: int, split: Split = None) -> Weight:
+        return self.stack(self.part(name, rows, columns, split))
+
+    def output(self, name: str, rows: int, columns: int) -> Weight:
+        """A block's last projection. Its input is split, so its results are summed over the group."""
+        return self.loader.matrix([self.part(name, rows, columns, "columns")], gain=RESIDUAL_GAIN)
+
+    def norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", (width,), constant(1), self.dtype), eps)
+
+    def tensor(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        draw: Draw,
+        dtype: torch.dtype = torch.float32,
+        *,
+        split: bool = False,
+        stored_as: Sequence[tuple[int, ...]] = (),
+    ) -> Tensor:
+        """An unquantised tensor; with `split`, this rank's share of its first dimension."""
+        name = self.prefix + name
+        rows = self.group.share(shape[0], f"rows of {name}") if split else None
+        return self.loader.tensor(name, shape, dtype, draw, rows=rows, stored_as=stored_as)

@@ -1,0 +1,124 @@
+"""DeepSeek V2 and V3, and the models built like V3: Kimi K2, Moonlight and GLM-4.7-Flash."""
+
+from dataclasses import dataclass
+
+from latentserve.layers.builder import Block, Builder
+from latentserve.layers.feed_forward import FeedForward
+from latentserve.layers.latent_attention import LatentAttention, LatentAttentionConfig
+from latentserve.layers.mixture import Mixture, MixtureConfig
+from latentserve.models.decoder import Architecture, Sizes
+from latentserve.models.raw_config import RawConfig
+from latentserve.models.rope_dialects import read_rope
+from latentserve.ops.norm import Norm
+from latentserve.ops.routing import Routing
+
+
+@dataclass(frozen=True)
+class DeepSeek(Architecture):
+    attention: LatentAttentionConfig
+    mixture: MixtureConfig
+    dense_width: int
+    is_dense: tuple[bool, ...]  # by layer
+    mtp_layers: int  # stored after the last layer
+
+    def layer(self, builder: Builder, index: int) -> list[Block]:
+        before_attention, before_mlp = self.layer_norms(builder)
+        attention = self.attention_block(builder / "self_attn", before_attention)
+        if index < self.sizes.layers and self.is_dense[index]:
+            return [attention, FeedForward(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
+        return [attention, Mixture(builder / "mlp", self.mixture, before_mlp)]
+
+    def attention_block(self, builder: Builder, norm: Norm) -> Block:
+        return LatentAttention(builder, self.attention, norm)
+
+    def unused_tensors(self) -> list[str]:
+        mtp = range(self.sizes.layers, self.sizes.layers + self.mtp_layers)
+        return super().unused_tensors() + [rf"model\.layers\.{index}\..*" for index in mtp]
+
+
+def read(raw: RawConfig) -> DeepSeek:
+    sizes = Sizes.read(raw)
+    raw.require(sliding_window=None)
+    is_v2 = raw.keys["model_type"] == "deepseek_v2"
+    mixture = MixtureConfig(
+        hidden=sizes.hidden,
+        width=raw.integer("moe_intermediate_size"),
+        routed=raw.integer("n_routed_experts"),
+        shared=raw.integer("n_shared_experts", 0, least=0),
+        routing=_v2_routing(raw) if is_v2 else _v3_routing(raw),
+        bias_name=None if is_v2 else "gate.e_score_correction_bias",
+    )
+    check_routing(raw, mixture)
+    return DeepSeek(
+        sizes=sizes,
+        attention=read_latent_attention(raw, sizes.hidden),
+        mixture=mixture,
+        dense_width=raw.integer("intermediate_size"),
+        is_dense=read_dense_layers(raw, sizes.layers),
+        mtp_layers=raw.integer("num_nextn_predict_layers", 0, least=0),
+    )
+
+
+def read_latent_attention(raw: RawConfig, hidden: int, rotated: bool = True) -> LatentAttentionConfig:
+    heads = raw.integer("num_attention_heads")
+    raw.require(num_key_value_heads=heads)
+    nope, rotary = raw.integer("qk_nope_head_dim", most=256), raw.choice("qk_rope_head_dim", (16, 32, 64))
+    rope, scale_gain = read_rope(raw, rotary, raw.flag("rope_interleave", True)) if rotated else (None, 1.0)
+    return LatentAttentionConfig(
+        hidden=hidden,
+        heads=heads,
+        q_rank=raw.integer("q_lora_rank") if "q_lora_rank" in raw else None,
+        kv_rank=raw.choice("kv_lora_rank", (32, 64, 128, 256, 512)),
+        nope_width=nope,
+        rotary_width=rotary,
+        value_width=raw.choice("v_head_dim", (16, 32, 64, 128, 256)),
+        rope=rope,
+        scale=(nope + rotary) ** -0.5 * scale_gain,
+        # transformers and the makers fix this at 1e-6; vLLM takes `rms_norm_eps`.
+        latent_norm_eps=raw.number("latent_norm_eps", 1e-6),
+    )
+
+
+def read_dense_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
+    raw.require(moe_layer_freq=1)
+    if "mlp_layer_types" not in raw:
+        return tuple(index < raw.integer("first_k_dense_replace", 0, least=0) for index in range(layers))
+    kinds = raw.keys["mlp_layer_types"]
+    if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in ("dense", "sparse") for kind in kinds):
+        raw.refuse("mlp_layer_types", f"'dense' or 'sparse' for each of the {layers} layers")
+    return tuple(kind == "dense" for kind in kinds[:layers])
+
+
+def check_routing(raw: RawConfig, mixture: MixtureConfig, groups_key: str = "n_group") -> None:
+    routing = mixture.routing
+    group_size, rest = divmod(mixture.routed, routing.groups)
+    if rest or group_size < routing.group_score_experts or routing.top_groups > routing.groups:
+        raw.refuse(groups_key, f"a number of groups that divides the {mixture.routed} experts and covers topk_group")
+    if routing.top_k > group_size * routing.top_groups:
+        key = "num_experts_per_tok" if "num_experts_per_tok" in raw else "num_experts_per_token"
+        raw.refuse(key, f"at most the {group_size * routing.top_groups} experts that can be chosen")
+
+
+def _v2_routing(raw: RawConfig) -> Routing:
+    raw.require(scoring_func="softmax")
+    grouped = raw.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") != "greedy"
+    normalise, scale = raw.flag("norm_topk_prob", False), raw.number("routed_scaling_factor", 1)
+    if normalise and scale != 1:
+        raw.refuse(
+            "norm_topk_prob", "False beside a routed_scaling_factor: implementations combine the two differently"
+        )
+    groups = (raw.integer("n_group"), raw.integer("topk_group")) if grouped else (1, 1)
+    return Routing(raw.integer("num_experts_per_tok"), "softmax", normalise, scale, *groups)
+
+
+def _v3_routing(raw: RawConfig) -> Routing:
+    raw.require(scoring_func="sigmoid", topk_method="noaux_tc")
+    return Routing(
+        top_k=raw.integer("num_experts_per_tok"),
+        scoring="sigmoid",
+        normalise=raw.flag("norm_topk_prob", True),
+        scale=raw.number("routed_scaling_factor"),
+        groups=raw.integer("n_group", 1),
+        top_groups=raw.integer("topk_group", 1),
+        group_score_experts=2,
+    )

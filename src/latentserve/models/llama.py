@@ -1,0 +1,36 @@
+"""Llama and its look-alikes, such as SmolLM2."""
+
+from dataclasses import dataclass
+
+from latentserve.layers.builder import Block, Builder
+from latentserve.layers.feed_forward import FeedForward
+from latentserve.layers.grouped_attention import GroupedAttention, GroupedAttentionConfig
+from latentserve.models.decoder import Architecture, Sizes
+from latentserve.models.raw_config import RawConfig
+from latentserve.models.rope_dialects import read_rope
+
+
+@dataclass(frozen=True)
+class Llama(Architecture):
+    attention: GroupedAttentionConfig
+    width: int
+
+    def layer(self, builder: Builder, index: int) -> list[Block]:
+        before_attention, before_mlp = self.layer_norms(builder)
+        return [
+            GroupedAttention(builder / "self_attn", self.attention, before_attention),
+            FeedForward(builder / "mlp", self.sizes.hidden, self.width, before_mlp),
+        ]
+
+
+def read(raw: RawConfig) -> Llama:
+    raw.require(sliding_window=None, rope_interleaved=False)
+    sizes, heads = Sizes.read(raw), raw.integer("num_attention_heads")
+    kv_heads, head_width = raw.integer("num_key_value_heads", heads), raw.integer("head_dim", sizes.hidden // heads)
+    if heads % kv_heads:
+        raw.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    if head_width % 2 or head_width > 256:
+        raw.refuse("head_dim", "an even head width of at most 256")
+    rope, _ = read_rope(raw, head_width, adjacent=False)
+    attention = GroupedAttentionConfig(sizes.hidden, heads, kv_heads, head_width, rope)
+    return Llama(sizes, attention, raw.integer("intermediate_size"))

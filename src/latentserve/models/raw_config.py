@@ -1,0 +1,64 @@
+"""Typed, checked access to the keys of config.json."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
+
+from latentserve.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class RawConfig:
+    """A key that is null counts as absent. A getter without a default requires its key."""
+
+    def __init__(self, keys: dict[str, Any], prefix: str = "") -> None:
+        self.keys = {key: value for key, value in keys.items() if value is not None}
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.keys
+
+    def refuse(self, key: str, expected: str) -> NoReturn:
+        found = f"is {self.keys[key]!r:.100}" if key in self.keys else "is missing"
+        raise ConfigError(
+            f"config.json: {self._prefix}{key} {found}, but latentserve needs {expected}. "
+            "Correct the config (hf_overrides replaces its keys) or use a supported model."
+        )
+
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+        value = self.keys.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            self.refuse(key, f"an integer from {least} to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None, allow_zero: bool = False) -> float:
+        value = self.keys.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and not allow_zero):
+            self.refuse(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.choice(key, (True, False), default))
+
+    def choice(self, key: str, choices: Sequence[T], default: T | None = None) -> T:
+        value = self.keys.get(key, default)
+        if value not in choices:
+            self.refuse(key, " or ".join(map(repr, choices)))
+        return value
+
+    def require(self, **values: object) -> None:
+        """Each of these keys selects a variant that is not implemented, unless it is absent or has this value."""
+        for key, value in values.items():
+            if self.keys.get(key, value) != value:
+                self.refuse(key, "it absent" if value is None else repr(value))
+
+    def only(self, *known: str) -> None:
+        for key in self.keys.keys() - set(known):
+            self.refuse(key, "it absent")
+
+    def section(self, key: str) -> "RawConfig":
+        value = self.keys.get(key, {})
+        if not isinstance(value, dict):
+            self.refuse(key, "an object")
+        return RawConfig(value, f"{self._prefix}{key}.")

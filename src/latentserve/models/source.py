@@ -1,0 +1,38 @@
+"""A model as the options name it, from which decoders are built."""
+
+import torch
+
+from latentserve.checkpoint.files import find_folder
+from latentserve.checkpoint.loader import Loader
+from latentserve.checkpoint.shards import read_headers
+from latentserve.layers.builder import Builder
+from latentserve.models.decoder import Decoder
+from latentserve.models.registry import read_architecture, read_config
+from latentserve.options import EngineOptions
+
+_CACHE_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "int8": torch.int8}
+
+
+class ModelSource:
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        self.folder = find_folder(options)
+        self.raw = read_config(self.folder, options.hf_overrides)
+        self.architecture = read_architecture(self.raw)  # before the download, which an unknown model is spared
+        self.raw.require(quantization_config=None)
+        self._headers = None
+        if options.load_format != "dummy":
+            self.folder = find_folder(options, weights=True)
+            headers = read_headers(self.folder)
+            self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, Builder]:
+        """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or draws them."""
+        loader = Loader(self._headers, device, dtype)
+        cache_dtype = _CACHE_DTYPES.get(self.options.kv_cache_dtype, dtype)
+        builder = Builder(loader, cache_dtype, count_expert_tokens=self.options.enable_expert_metrics)
+        decoder = Decoder(self.architecture, builder)
+        for pattern in self.architecture.unused_tensors():
+            loader.ignore(pattern)
+        loader.check_all_claimed()
+        return decoder, builder

@@ -1,0 +1,94 @@
+"""Launching kernels, compiling them ahead of their first launch, and what they need to know of the card."""
+
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import triton
+from triton.runtime import driver
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+
+
+def card() -> Card:
+    # The interpreter takes Hopper's paths, with grids small enough to be quick.
+    return Card(90, 4, 232448) if INTERPRETED else _card(driver.active.get_current_device())
+
+
+@functools.cache
+def _card(device: int) -> Card:
+    properties = driver.active.utils.get_device_properties(device)
+    return Card(
+        driver.active.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"]
+    )
+
+
+def cdiv(a: int, b: int) -> int:
+    """Triton's own is a compile-time function, which is slow to call from the host."""
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class Launches:
+    """The kernel variants that were asked for while launches were diverted."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[int, Any] = {}
+
+    @contextmanager
+    def diverted(self) -> Iterator[None]:
+        """In this block a launch only starts its kernel's compilation, and leaves its outputs unwritten."""
+        token = _diversion.set(self)
+        try:
+            yield
+        finally:
+            _diversion.reset(token)
+
+
+_diversion: ContextVar[Launches | None] = ContextVar("diversion", default=None)
+
+
+@contextmanager
+def compiling(load: bool = True) -> Iterator[Launches]:
+    """Compile on all cores. When the block ends, every diverted launch is compiled and, with `load`, on the GPU."""
+    launches = Launches()
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        with triton.AsyncCompileMode(pool):
+            yield launches
+        compiled = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in launches.kernels.values()]
+        launches.kernels = {id(kernel): kernel for kernel in compiled}
+        if load:
+            fresh = [kernel for kernel in launches.kernels.values() if kernel.module is None]
+            # Some Triton versions run a C compiler for each launcher. Built here first, they are then found in its cache.
+            list(pool.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), fresh))
+            for kernel in fresh:
+                kernel._init_handles()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, **settings: Any) -> None:
+    """With `early`, the kernel may start before its predecessors end (Hopper's programmatic dependent launch).
+
+    Every program of such a kernel must call `wait_for_inputs` before it writes, exits, or reads anything but weights
+    and the batch's own tensors.
+    """
+    if early and not INTERPRETED and card().capability >= 90:
+        settings["launch_pdl"] = True
+    launches = _diversion.get()
+    if launches is None:
+        kernel.run(*args, grid=grid, warmup=False, **settings)
+    else:
+        variant = kernel.run(*args, grid=grid, warmup=True, **settings)
+        launches.kernels[id(variant)] = variant

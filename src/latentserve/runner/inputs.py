@@ -1,0 +1,90 @@
+"""A step's numbers, packed so that one copy takes them to the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from latentserve.ops.batch import SHORT_SPAN, Batch, Span, locate_tokens
+from latentserve.runner.plan import Work
+
+
+class Shape(NamedTuple):
+    """How much room a packed step has. A graph's shape is larger than most steps that it runs."""
+
+    tokens: int
+    spans: int
+
+    def sections(self) -> list[slice]:
+        """Token ids, positions and slots; spans; the rows, slots and positions at which a token is drawn."""
+        sections, start = [], 0
+        for size in (*[self.tokens] * 3, 4 * self.spans, *[self.spans] * 3):
+            sections.append(slice(start, start + size))
+            start += -(-size // 4) * 4  # kernels are compiled for pointers aligned to 16 bytes
+        return sections
+
+
+class Draws(NamedTuple):
+    rows: Tensor
+    slots: Tensor
+    positions: Tensor
+
+
+class StepInputs:
+    """Lays a step's work out in rows, short spans first."""
+
+    def __init__(self, work: list[Work]) -> None:
+        self.work = sorted(work, key=lambda each: len(each.token_ids) > SHORT_SPAN)
+        self.drawing = [each for each in self.work if each.draws]
+        self.spans: list[Span] = []
+        tokens = 0
+        for each in self.work:
+            self.spans.append(Span(each.slot, each.start, len(each.token_ids), tokens))
+            tokens += len(each.token_ids)
+        self.long_spans = [span for span in self.spans if span.length > SHORT_SPAN]
+        self.shape = Shape(tokens, len(self.spans))
+
+    def pack(self, shape: Shape) -> np.ndarray:
+        sections = shape.sections()
+        packed = np.zeros(sections[-1].stop, np.int32)
+        token_ids, positions, slots, spans, *draws = (packed[section] for section in sections)
+        table = np.array(self.spans, np.int32).reshape(-1, 4)
+        slot, start, length, row = table.T
+        used = self.shape.tokens
+        token_ids[:used] = [token for each in self.work for token in each.token_ids]
+        positions[:used] = np.arange(used) + np.repeat(start - row, length)
+        slots[:used], slots[used:] = np.repeat(slot, length), -1
+        spans[: table.size] = table.ravel()
+        last_rows = (row + length - 1)[np.array([each.draws for each in self.work], bool)]
+        for section, values in zip(draws, (last_rows, slots[last_rows], positions[last_rows]), strict=True):
+            section[: len(values)] = values
+        return packed
+
+    def draws(self, packed: Tensor, shape: Shape) -> Draws:
+        return Draws(*(packed[section][: len(self.drawing)] for section in shape.sections()[4:]))
+
+
+def unpack(
+    packed: Tensor,
+    shape: Shape,
+    long_spans: list[Span],
+    max_context: int,
+    last_tokens: Tensor,
+    page_table: Tensor,
+    page_size: int,
+) -> Batch:
+    token_ids, positions, slots, spans = (packed[section] for section in shape.sections()[:4])
+    token_ids, cache_rows = locate_tokens(token_ids, positions, slots, last_tokens, page_table, page_size)
+    return Batch(
+        token_ids=token_ids,
+        positions=positions,
+        token_slots=slots,
+        cache_rows=cache_rows,
+        spans=spans.view(-1, 4),
+        page_table=page_table,
+        page_size=page_size,
+        num_short_spans=shape.spans - len(long_spans),
+        num_short_tokens=long_spans[0].row if long_spans else shape.tokens,
+        long_spans=long_spans,
+        max_context=max_context,
+    )

@@ -1,0 +1,48 @@
+"""Made-up steps that between them reach every kernel variant, and the peak of memory."""
+
+from collections.abc import Iterator
+
+from latentserve.messages import Sampling
+from latentserve.ops.batch import SHORT_SPAN
+from latentserve.runner.plan import Admission, Plan, Work
+from latentserve.runner.runner import Runner
+
+_EVERY_STAGE = Sampling(
+    temperature=1, top_p=0.5, presence_penalty=1, logit_bias={0: 1.0}, logprobs=1, prompt_logprobs=1
+)
+
+
+def rehearse(runner: Runner, plans: Iterator[Plan]) -> None:
+    """The runner's page table must be untouched, so that every page is page 0."""
+    for plan in plans:
+        runner.forward(plan)
+        runner.sample({})
+
+
+def every_variant(runner: Runner, token_budget: int) -> Iterator[Plan]:
+    """A kernel's compile-time settings may change only where a step's token count passes a power of two."""
+    slots, length = runner.capacity.slots, runner.max_length
+    token_budget = min(token_budget, slots * length)
+    yield Plan([Work(0, 0, [0], True)], [Admission(slot, Sampling(), 1, []) for slot in range(slots)])
+    for size in sorted({min(2**power, token_budget) for power in range(token_budget.bit_length() + 1)}):
+        for span in {-(-size // slots), min(size, SHORT_SPAN), min(size, length)}:
+            for cached in (False, True):
+                yield Plan(_spans(size, span, slots, length if cached else 0))
+    yield from heaviest(runner, token_budget)
+
+
+def heaviest(runner: Runner, token_budget: int) -> Iterator[Plan]:
+    """The most tokens, and then the most sequences with every stage of the sampler."""
+    slots, length = runner.capacity.slots, runner.max_length
+    admissions = [Admission(slot, _EVERY_STAGE, 1, [0]) for slot in range(min(slots, token_budget))]
+    work = _spans(token_budget, min(token_budget, length), slots)
+    work[0].targets = work[0].token_ids[:512]
+    yield Plan(work, admissions)
+    yield Plan(_spans(len(admissions), 1, slots))
+
+
+def _spans(tokens: int, span: int, slots: int, end: int = 0) -> list[Work]:
+    """Spans of equal length. The first ends at `end`, if that leaves room before it."""
+    lengths = [min(span, tokens - done) for done in range(0, tokens, span)][:slots]
+    starts = [max(0, end - lengths[0])] + [0] * (len(lengths) - 1)
+    return [Work(slot, starts[slot], [0] * length, True) for slot, length in enumerate(lengths)]

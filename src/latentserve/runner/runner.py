@@ -1,0 +1,153 @@
+"""One step on one device. Nothing here waits for the device but `PendingResult.wait`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.capacity import Capacity
+from latentserve.cache.storage import CacheLayout
+from latentserve.cache.tensors import Cache
+from latentserve.models.decoder import Decoder
+from latentserve.ops.batch import Span, embed
+from latentserve.ops.dispatch import to_device, use_kernels
+from latentserve.runner.graphs import Graph, capture
+from latentserve.runner.inputs import Draws, Shape, StepInputs, unpack
+from latentserve.runner.plan import Plan, StepResult, Work
+from latentserve.runner.sampler import Masks, Sampler
+from latentserve.runner.scores import PendingScores, to_host
+
+# Prompt logits are made this many rows at a time, so that a long prompt needs no more memory than a short one.
+SCORED_ROWS = 256
+
+
+@dataclass
+class PendingResult:
+    """A step's result while the device may still be working on it."""
+
+    slots: list[int] = field(default_factory=list)
+    token_ids: Tensor | None = None
+    score_tops: dict[int, int] = field(default_factory=dict)  # by slot, in the order of `scores`
+    scores: PendingScores | None = None
+    prompt_scores: dict[int, list[PendingScores]] = field(default_factory=dict)
+    done: torch.cuda.Event | None = None
+
+    def wait(self) -> StepResult:
+        if self.done is not None:
+            self.done.synchronize()
+        result = StepResult()
+        if self.token_ids is not None:
+            result.token_ids = {slot: [token] for slot, token in zip(self.slots, self.token_ids.tolist(), strict=True)}
+        if self.scores is not None:
+            for (slot, top), scores in zip(self.score_tops.items(), self.scores.read(), strict=True):
+                del scores.top_ids[top:], scores.top_logprobs[top:]
+                result.scores[slot] = [scores]
+        for slot, pieces in self.prompt_scores.items():
+            result.prompt_scores[slot] = [scores for piece in pieces for scores in piece.read()]
+        return result
+
+
+class Runner:
+    """A step is `forward`, then `sample`. In between, the host can work out what the grammars allow."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        layout: CacheLayout,
+        capacity: Capacity,
+        *,
+        vocab: int,
+        max_length: int,
+        device: torch.device,
+        kernels: bool,
+    ) -> None:
+        self.decoder, self.capacity, self.max_length = decoder, capacity, max_length
+        self.device, self.kernels = device, kernels
+        self.cache = Cache(layout, capacity, device)
+        self.sampler = Sampler(capacity.slots, vocab, device)
+        # A multiple of 16, so that kernels are compiled for one kind of stride whatever the length.
+        columns = -(-max_length // (16 * capacity.page_size)) * 16
+        self.page_table = torch.zeros(capacity.slots, columns, dtype=torch.int32, device=device)
+        self.graphs: list[Graph] = []
+        self._pending = PendingResult()
+        self._to_draw: tuple[Tensor, list[Work], Draws] | None = None
+
+    def capture_graphs(self, shapes: list[Shape]) -> None:
+        with self._computing():
+            self.graphs = capture(
+                shapes, lambda packed, shape: self._hidden(packed, shape, [], self.max_length), self.device
+            )
+
+    def forward(self, plan: Plan) -> None:
+        with self._computing():
+            self._prepare(plan)
+            inputs = StepInputs(plan.work)
+            hidden, draws = self._run(inputs)
+            self.cache.copy_slots(plan.orders.saves)
+            for work, span in zip(inputs.work, inputs.spans, strict=True):
+                if work.targets:
+                    self._pending.prompt_scores[work.slot] = self._score_prompt(hidden[span.rows], work)
+            if inputs.drawing:
+                self._to_draw = self.decoder.logits(embed(draws.rows, hidden)), inputs.drawing, draws
+
+    def sample(self, masks: Masks) -> PendingResult:
+        if self._to_draw is not None:
+            with self._computing():
+                self._draw(*self._to_draw, masks)
+        pending, self._pending, self._to_draw = self._pending, PendingResult(), None
+        if self.device.type == "cuda":
+            pending.done = torch.cuda.Event()
+            pending.done.record()
+        return pending
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with torch.inference_mode(), use_kernels(self.kernels):
+            yield
+
+    def _prepare(self, plan: Plan) -> None:
+        if plan.orders.page_writes:
+            slots, indices, pages = to_device(plan.orders.page_writes, self.device, torch.int64).unbind(1)
+            self.page_table[slots, indices] = pages.int()
+        if plan.admissions:
+            self.sampler.admit(plan.admissions)
+        self.cache.copy_slots(plan.orders.restores)
+
+    def _run(self, inputs: StepInputs) -> tuple[Tensor, Draws]:
+        fitting = (graph for graph in self.graphs if graph.shape.tokens >= inputs.shape.tokens)
+        graph = None if inputs.long_spans else next(fitting, None)
+        shape = inputs.shape if graph is None else graph.shape
+        if graph is None:
+            packed = to_device(inputs.pack(shape), self.device)
+            hidden = self._hidden(packed, shape, inputs.long_spans, max(span.end for span in inputs.spans))
+        else:
+            packed, hidden = graph.packed, graph.hidden
+            packed.copy_(torch.from_numpy(inputs.pack(shape)).pin_memory(), non_blocking=True)
+            graph.graph.replay()
+        return hidden, inputs.draws(packed, shape)
+
+    def _hidden(self, packed: Tensor, shape: Shape, long_spans: list[Span], max_context: int) -> Tensor:
+        last_tokens, page_size = self.sampler.state.last_tokens, self.capacity.page_size
+        batch = unpack(packed, shape, long_spans, max_context, last_tokens, self.page_table, page_size)
+        return self.decoder.forward(batch, self.cache)
+
+    def _score_prompt(self, hidden: Tensor, work: Work) -> list[PendingScores]:
+        targets, top = to_device(work.targets, self.device), self.sampler.sampling(work.slot).prompt_logprobs or 0
+        slices = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
+        return [PendingScores(self.decoder.logits(rows), token_ids, top) for rows, token_ids in slices]
+
+    def _draw(self, logits: Tensor, work: list[Work], draws: Draws, masks: Masks) -> None:
+        pending = self._pending
+        pending.slots = [each.slot for each in work]
+        tops = {row: self.sampler.sampling(slot).logprobs for row, slot in enumerate(pending.slots)}
+        scored = {row: top for row, top in tops.items() if top is not None}
+        if scored:
+            rows = to_device(list(scored), self.device, torch.int64)
+            raw_logits = logits[rows]  # a copy, since the sampler changes its logits
+        token_ids = self.sampler.draw(logits, work, draws.slots, draws.positions, masks)
+        pending.token_ids = to_host(token_ids)
+        if scored:
+            pending.score_tops = {pending.slots[row]: top for row, top in scored.items()}
+            pending.scores = PendingScores(raw_logits, token_ids[rows], max(scored.values()))

@@ -1,0 +1,58 @@
+"""One request's progress."""
+
+from latentserve.cache.manager import Lease
+from latentserve.cache.prefix import PrefixKeys
+from latentserve.messages import CoreRequest, FinishReason, TokenScores, Update
+
+
+class Sequence:
+    def __init__(self, request: CoreRequest, page_size: int) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt)
+        self.lease: Lease | None = None
+        self.computed = 0  # tokens that planned steps, finished or not, put in the cache
+        self.pending = 0  # tokens being drawn by steps in flight
+        self.cached_tokens: int | None = None  # at its first admission
+        self.prompt_scores: list[TokenScores] = []
+        self.finished = False
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    @property
+    def unscored(self) -> bool:
+        """Whether prompt log-probabilities are still owed."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return wanted and len(self.prompt_scores) < len(self.request.prompt) - 1
+
+    @property
+    def reusable(self) -> int:
+        """Tokens that may come from the prefix cache: those whose logits nobody needs."""
+        return len(self.prompt_scores) if self.unscored else len(self.tokens) - 1
+
+    def extend(self, token_ids: list[int], scores: list[TokenScores] | None) -> Update:
+        """Append drawn tokens, up to the one that ends the sequence."""
+        update = Update(self.request.id, [])
+        if len(self.tokens) == len(self.request.prompt):
+            update.num_cached_tokens = self.cached_tokens
+            if self.request.sampling.prompt_logprobs is not None:
+                update.prompt_scores = self.prompt_scores
+        for token in token_ids:
+            self.tokens.append(token)
+            update.token_ids.append(token)
+            update.finish_reason = self._finish_reason()
+            if update.finish_reason:
+                break
+        update.scores = scores and scores[: len(update.token_ids)]
+        return update
+
+    def _finish_reason(self) -> FinishReason | None:
+        if self.tokens[-1] in self.request.sampling.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_length else None
