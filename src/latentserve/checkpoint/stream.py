@@ -28,7 +28,7 @@ class Copy(NamedTuple):
 def stream(copies: list[Copy]) -> None:
     total = sum(copy.size for copy in copies)
     with (
-        tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False) as bar,
+        tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=None) as bar,
         ThreadPoolExecutor(_READERS) as pool,
     ):
         for run in pool.map(_copy_run, _runs(copies)):

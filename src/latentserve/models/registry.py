@@ -1,21 +1,25 @@
 """From config.json to a family's architecture."""
 
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from latentserve.checkpoint.files import read_json
 from latentserve.errors import ConfigError
-from latentserve.models import deepseek, llama
 from latentserve.models.decoder import Architecture
 from latentserve.models.raw_config import RawConfig
 
-FAMILIES: dict[str, Callable[[RawConfig], Architecture]] = {
-    "deepseek_v2": deepseek.read,
-    "deepseek_v3": deepseek.read,
-    "glm4_moe_lite": deepseek.read,
-    "kimi_k2": deepseek.read,
-    "llama": llama.read,
+# model_type -> the module of this package whose `read` turns such a config into an `Architecture`
+FAMILIES = {
+    "deepseek_v2": "deepseek",
+    "deepseek_v3": "deepseek",
+    "deepseek_v32": "deepseek_v32",
+    "deepseek_v4": "deepseek_v4",
+    "glm4_moe_lite": "deepseek",
+    "glm_moe_dsa": "deepseek_v32",
+    "kimi_k2": "deepseek",
+    "kimi_linear": "kimi_linear",
+    "llama": "llama",
 }
 
 
@@ -30,4 +34,4 @@ def read_architecture(raw: RawConfig) -> Architecture:
             f"The architecture {model_type!r} (model_type in config.json) is not supported. "
             f"Use a model of one of these types: {', '.join(sorted(FAMILIES))}."
         )
-    return FAMILIES[model_type](raw)
+    return import_module(f"{__package__}.{FAMILIES[model_type]}").read(raw)

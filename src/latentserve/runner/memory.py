@@ -30,8 +30,9 @@ def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> N
     if weight_bytes > usable:
         remedy = "Raise gpu_memory_utilization, free the GPU" if device.type == "cuda" else "Use dtype='bfloat16'"
         raise ConfigError(
-            f"The model does not fit: its weights take {weight_bytes / GIB:.1f} GiB, and {max(usable, 0) / GIB:.1f} GiB "
-            f"of {device.type} memory can be used. {remedy}, or choose a smaller or quantised model."
+            f"The model does not fit: its weights take {weight_bytes / GIB:.1f} GiB, and "
+            f"{max(usable, 0) / GIB:.1f} GiB of {device.type} memory can be used. "
+            f"{remedy}, or choose a smaller or quantised model."
         )
 
 

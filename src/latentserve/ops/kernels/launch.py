@@ -72,7 +72,7 @@ def compiling(load: bool = True) -> Iterator[Launches]:
         launches.kernels = {id(kernel): kernel for kernel in compiled}
         if load:
             fresh = [kernel for kernel in launches.kernels.values() if kernel.module is None]
-            # Some Triton versions run a C compiler for each launcher. Built here first, they are then found in its cache.
+            # Triton 3.6 runs a C compiler for each launcher. Built here in parallel, they are then found in its cache.
             list(pool.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), fresh))
             for kernel in fresh:
                 kernel._init_handles()
