@@ -1,0 +1,51 @@
+"""The `latentserve` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from latentserve.engine.logs import show_logs
+from latentserve.errors import LatentserveError
+from latentserve.version import __version__
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported.
+COMMANDS = {
+    "serve": "serve a model over an OpenAI-compatible API",
+    "chat": "talk to a model in the terminal",
+}
+
+
+def _with_dashes(argument: str) -> str:
+    """vLLM takes --max_model_len for --max-model-len."""
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if argument.startswith("--") else argument
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="latentserve", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.allow_abbrev = False
+        if arguments and arguments[0] == name:
+            module = import_module(f"latentserve.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args([_with_dashes(argument) for argument in arguments])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    show_logs()
+    try:
+        args = parse(sys.argv[1:] if arguments is None else arguments)
+        args.run(args)
+    except LatentserveError as error:
+        sys.exit(f"latentserve: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

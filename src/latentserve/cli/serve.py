@@ -1,0 +1,63 @@
+"""`latentserve serve`."""
+
+import argparse
+import math
+import os
+
+from latentserve.cli import flags
+from latentserve.errors import ConfigError
+from latentserve.server.settings import ServerSettings
+
+
+def seconds(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise ValueError(text)
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group, defaults = parser.add_argument_group("server"), ServerSettings()
+
+    def add(name: str, help: str, **how: object) -> None:
+        default = getattr(defaults, name)
+        shown = f" (default: {default})" if default and not isinstance(default, list) else ""
+        group.add_argument(flags.flag(name), help=help + shown, default=None, **how)  # type: ignore[arg-type]
+
+    add("host", "the address to listen on")
+    add("port", "0 takes any free port", type=int)
+    add("served_model_name", "the names that clients use (default: MODEL)", nargs="+", metavar="NAME")
+    add("api_key", "keys that clients must send (default: $VLLM_API_KEY)", nargs="+", action="extend", metavar="KEY")
+    add("allowed_origins", 'web origins that may call the API (default: ["*"])', type=flags.json_value, metavar="JSON")
+    add("ssl_keyfile", "serve HTTPS with this private key", metavar="FILE")
+    add("ssl_certfile", "serve HTTPS with this certificate", metavar="FILE")
+    add("max_num_queued_reqs", "sequences held beyond --max-num-seqs, before a 429", type=flags.integer, metavar="N")
+    add("shutdown_timeout", "how long running requests may go on after SIGTERM", type=seconds, metavar="SECONDS")
+    add("engine_timeout", "how long a step may take before the engine counts as hung", type=seconds, metavar="SECONDS")
+    add("disable_log_stats", "log no throughput", action="store_true")
+    add("disable_uvicorn_access_log", "log no line for each request", action="store_true")
+    add("uvicorn_log_level", "of the HTTP layer", choices=["debug", "info", "warning", "error", "critical"])
+    flags.add_text_arguments(parser)
+    flags.add_engine_arguments(parser)
+
+
+def server_settings(args: argparse.Namespace) -> ServerSettings:
+    # A deployment that kept its key in the environment must not come up open.
+    inherited = {"api_key": [key]} if (key := os.environ.get("VLLM_API_KEY")) else {}
+    settings = ServerSettings(**inherited | flags.given(args, ServerSettings))
+    if "" in settings.api_key:
+        raise ConfigError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+    origins = settings.allowed_origins
+    if not isinstance(origins, list) or not all(isinstance(origin, str) for origin in origins):
+        raise ConfigError('--allowed-origins must be a JSON list, such as ["https://example.com"].')
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+    if settings.engine_timeout < 1 or settings.max_num_queued_reqs < 0:
+        raise ConfigError("--engine-timeout must be at least 1, and --max-num-queued-reqs at least 0.")
+    return settings
+
+
+def run(args: argparse.Namespace) -> None:
+    options = flags.engine_options(args), flags.text_options(args), server_settings(args)
+    from latentserve.server.run import serve  # FastAPI, which --help does without
+
+    serve(*options)

@@ -1,0 +1,145 @@
+"""Prometheus metrics under vLLM's names, and the throughput line of the log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from latentserve.engine.async_engine import Flight
+from latentserve.messages import EngineStats
+
+logger = logging.getLogger("latentserve")
+
+LOG_INTERVAL = 10.0
+_LABELS = ("model_name", "engine")
+# vLLM's bounds, so that queries which name one still match, and finer ones below them.
+_TOKEN_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.2,
+    0.3,
+    0.4,
+    0.5,
+    0.75,
+    1,
+    2.5,
+    5,
+    10,
+    80,
+)
+_FIRST_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 640)
+_REQUEST_SECONDS = (0.05, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920)
+_TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+# name: (the field of EngineStats, the description)
+_GAUGES = {
+    "num_requests_running": ("running", "Sequences in the running batch."),
+    "num_requests_waiting": ("waiting", "Sequences waiting to run."),
+    "kv_cache_usage_perc": ("cache_usage", "The share of the cache that sequences hold, from 0 to 1."),
+    "gpu_cache_usage_perc": ("cache_usage", "The older name of kv_cache_usage_perc."),
+}
+_COUNTERS = {
+    "prefix_cache_queries": ("prefix_queried_tokens", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("prefix_hit_tokens", "Tokens found in the prefix cache."),
+    "num_preemptions": ("preemptions", "Sequences put back in the queue for lack of cache."),
+    "spec_decode_num_drafts": ("drafts", "Drafts verified."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
+    "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
+}
+
+
+class Metrics(Collector):
+    """The engine's observer. Plain counts and the core's statistics are turned into samples when scraped."""
+
+    def __init__(self, model_name: str, stats: Callable[[], EngineStats]) -> None:
+        self.registry = CollectorRegistry()
+        self._stats = stats
+        self._labels = (model_name, "0")
+        self._prompt_tokens = self._generation_tokens = 0
+        histogram = self._histogram
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _FIRST_SECONDS)
+        self._inter_token = histogram("inter_token_latency_seconds", "Between a sequence's steps.", _TOKEN_SECONDS)
+        self._per_token = histogram("request_time_per_output_token_seconds", "A sequence's mean.", _TOKEN_SECONDS)
+        self._decode_time = histogram("request_decode_time_seconds", "From first token to last.", _REQUEST_SECONDS)
+        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_SECONDS)
+        self._prompt_length = histogram("request_prompt_tokens", "Prompt tokens of a sequence.", _TOKEN_COUNTS)
+        self._output_length = histogram("request_generation_tokens", "Output tokens of a sequence.", _TOKEN_COUNTS)
+        ended = Counter(
+            "vllm:request_success", "Sequences ended.", (*_LABELS, "finished_reason"), registry=self.registry
+        )
+        self._ended = {reason: ended.labels(*self._labels, reason) for reason in ("stop", "length", "abort", "error")}
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+        family = Histogram(f"vllm:{name}", description, _LABELS, registry=self.registry, buckets=buckets)
+        return family.labels(*self._labels)
+
+    def tokens(self, flight: Flight, count: int, now: float) -> None:
+        self._generation_tokens += count
+        if flight.last_token_at is None:
+            self._prompt_tokens += len(flight.choice.request.prompt)
+            self._first_token.observe(now - flight.generation.arrived)
+        else:
+            self._inter_token.observe(now - flight.last_token_at)
+
+    def finished(self, flight: Flight, reason: str, now: float) -> None:
+        self._ended[reason].inc()
+        if reason in ("stop", "length") and flight.first_token_at is not None:
+            count, decode_time = len(flight.choice.token_ids), now - flight.first_token_at
+            self._latency.observe(now - flight.generation.arrived)
+            self._decode_time.observe(decode_time)
+            self._prompt_length.observe(len(flight.choice.request.prompt))
+            self._output_length.observe(count)
+            if count > 1:
+                self._per_token.observe(decode_time / (count - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (field, description) in table.items():
+                yield self._sample(kind, name, description, getattr(stats, field))
+        yield self._sample(CounterMetricFamily, "prompt_tokens", "Prompt tokens, cached or not.", self._prompt_tokens)
+        yield self._sample(CounterMetricFamily, "generation_tokens", "Output tokens.", self._generation_tokens)
+        if stats.expert_tokens is not None:
+            labels = (*_LABELS, "layer", "expert")
+            family = CounterMetricFamily("latentserve:expert_tokens", "Tokens routed to each expert.", labels=labels)
+            for layer, counts in stats.expert_tokens.items():
+                for expert, count in enumerate(counts):
+                    family.add_metric((*self._labels, str(layer), str(expert)), count)
+            yield family
+
+    def _sample(
+        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, description: str, value: float
+    ) -> Metric:
+        family = kind(f"vllm:{name}", description, labels=_LABELS)
+        family.add_metric(self._labels, value)
+        return family
+
+    async def log_throughput(self, interval: float = LOG_INTERVAL) -> None:
+        """Runs until cancelled, and is silent while the engine is idle."""
+        while True:
+            began, prompt, output = time.monotonic(), self._prompt_tokens, self._generation_tokens
+            await asyncio.sleep(interval)
+            stats, seconds = self._stats(), time.monotonic() - began
+            if self._generation_tokens > output or stats.running or stats.waiting:
+                logger.info(
+                    "Prompt %.0f tokens/s, output %.1f tokens/s, %d running, %d waiting, "
+                    "cache %.1f%%, prefix hits %.1f%%",
+                    (self._prompt_tokens - prompt) / seconds,
+                    (self._generation_tokens - output) / seconds,
+                    stats.running,
+                    stats.waiting,
+                    100 * stats.cache_usage,
+                    100 * stats.prefix_hit_tokens / max(stats.prefix_queried_tokens, 1),
+                )

@@ -1,0 +1,27 @@
+"""/tokenize and /detokenize."""
+
+from latentserve.engine.frontend import Frontend
+from latentserve.errors import RequestError
+from latentserve.server.answers import Json
+from latentserve.server.protocol import DetokenizeBody, TokenizeBody
+from latentserve.text.chat import ChatRequest
+
+
+def tokenize(frontend: Frontend, body: TokenizeBody) -> Json:
+    tokenizer = frontend.text.need_tokenizer("/tokenize")
+    if body.messages is not None and body.prompt is None:
+        tokens = frontend.chat_prompt(ChatRequest(messages=body.messages, **body.template_fields())).token_ids
+    elif body.prompt is not None and body.messages is None:
+        tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+    else:
+        raise RequestError("Give either prompt or messages.", "prompt")
+    return {
+        "count": len(tokens),
+        "max_model_len": frontend.info.max_model_len,
+        "tokens": tokens,
+        "token_strs": [tokenizer.token_text(token) for token in tokens] if body.return_token_strs else None,
+    }
+
+
+def detokenize(frontend: Frontend, body: DetokenizeBody) -> Json:
+    return {"prompt": frontend.text.need_tokenizer("/detokenize").decode(frontend.token_ids(body.tokens, "tokens"))}
