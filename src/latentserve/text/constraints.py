@@ -1,7 +1,7 @@
 """From a request to the grammar that its output must follow. `grammar` enforces it."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from latentserve.errors import RequestError
@@ -50,11 +50,8 @@ def reply_grammar(shape: ReplyShape, params: StructuredOutputsParams | None, mar
 
 
 def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:
-    values = {field.name: getattr(params, field.name) for field in fields(params)}
-    given = {name: value for name, value in values.items() if value is not None and value is not False}
-    if len(given) != 1:
-        raise RequestError(f"Set exactly one of {', '.join(values)} in '{_PARAM}'; {len(given)} are set.", _PARAM)
-    ((kind, value),) = given.items()
+    params.check()
+    kind, value = next((kind, value) for kind, value in vars(params).items() if value not in (None, False))
     param = f"{_PARAM}.{kind}"
     check_json(value, param)
     if kind == "json_object":
@@ -62,10 +59,8 @@ def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:
     if kind == "json":
         return writer.json(_schema(value, param))
     if kind == "choice":
-        if not isinstance(value, list | tuple) or not value or not all(isinstance(item, str) for item in value):
-            raise RequestError(f"'{param}' must be a list of one or more strings.", param)
         return writer.lark(f"start: CHOICE\nCHOICE: {either(map(quoted, value))}")
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_SOURCE_CHARACTERS:
+    if not 0 < len(value) <= MAX_SOURCE_CHARACTERS:
         raise RequestError(f"'{param}' must be a string of 1 to {MAX_SOURCE_CHARACTERS} characters.", param)
     return writer.lark(f"start: {regex(value)}" if kind == "regex" else _as_lark(value, param))
 

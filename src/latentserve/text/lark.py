@@ -10,7 +10,8 @@ from latentserve.text.markers import DSML, MarkerSet
 ANY_TEXT = "/(?s:.*)/"
 MAX_GRAMMAR_CHARACTERS = 8 << 20
 # Enough to indent. Unbounded, a model can fill its whole reply with spaces.
-_JSON_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,40}"
+_INDENTED: dict[str, Any] = {"whitespace_pattern": r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,40}"}
+_ON_ONE_LINE: dict[str, Any] = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def quoted(text: str) -> str:
@@ -25,14 +26,6 @@ def regex(pattern: str) -> str:
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
-
-
-def grammar_error(grammar: str) -> str | None:
-    """Does not hold the GIL."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    return brief(messages[0]) if failed else None
 
 
 def brief(message: str) -> str:
@@ -79,28 +72,27 @@ class GrammarWriter:
             return f"{body} {self.literal(marker)}"
         return self._name(self._terminals, "T", f"{body} {quoted(marker)}")
 
-    def json(self, schema: dict[str, Any], strict: bool = True) -> str:
-        """Unless strict, keywords that llguidance cannot enforce are skipped."""
-        options = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
+    def json(self, schema: dict[str, Any], strict: bool = True, one_line: bool = False) -> str:
+        """Unless strict, what llguidance cannot enforce is skipped. On one line, no space may come first."""
+        options = (_ON_ONE_LINE if one_line else _INDENTED) | {"lenient": not strict, "coerce_one_of": not strict}
         return self._subgrammar("json_schema", schema | {"x-guidance": options})
-
-    def check(self, schema: dict[str, Any], strict: bool) -> None:
-        """Refuses a schema as `json` would, without adding it."""
-        scratch = GrammarWriter({}, self._param)
-        scratch.finish(scratch.json(schema, strict))
 
     def lark(self, source: str) -> str:
         return self._subgrammar("lark_grammar", source)
 
     def finish(self, start: str) -> str:
-        """The whole grammar, validated."""
+        """The whole grammar, validated without holding the GIL."""
+        from llguidance import LLMatcher
+
         # Forcing would allow only one tokenisation of fixed text, and at a fork it can spell a marker out.
         lines = ['%llguidance {"no_forcing": true}', f"start: {start}"]
         lines += [f"{name}: {definition}" for definition, name in (self._rules | self._terminals).items()]
         parts = [json.dumps({"name": "reply", "lark_grammar": "\n".join(lines)})]
         parts += [f'{{"name": "{name}", {body}}}' for body, name in self._subgrammars.items()]
         grammar = f'{{"grammars": [{", ".join(parts)}]}}'
-        if error := grammar_error(grammar):
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        if failed:
+            error = brief(messages[0])
             raise RequestError(f"'{self._param}' cannot be enforced: {error}. Correct or simplify it.", self._param)
         return grammar
 
@@ -112,3 +104,8 @@ class GrammarWriter:
         if self._size > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"'{self._param}' is too large to enforce. Simplify it.", self._param)
         return names.setdefault(definition, f"{prefix}{len(names)}")
+
+
+def check_schema(schema: dict[str, Any], param: str, strict: bool = True) -> None:
+    writer = GrammarWriter({}, param)
+    writer.finish(writer.json(schema, strict))

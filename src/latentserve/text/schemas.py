@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from latentserve.errors import RequestError
 from latentserve.text.json_input import map_objects
-from latentserve.text.lark import ANY_TEXT, either, grammar_error, quoted, regex
+from latentserve.text.lark import ANY_TEXT, check_schema, either, quoted, regex
 
 Schema = dict[str, Any]
 Branch = list[Schema]  # schemas that all hold; their own `$ref`, `allOf`, `anyOf` and `oneOf` are accounted for
@@ -42,7 +42,10 @@ def without_unsupported_patterns(schema: Schema) -> Schema:
 
     def drop(node: Schema) -> Schema:
         pattern = node.get("pattern")
-        if isinstance(pattern, str) and grammar_error(json.dumps({"type": "string", "pattern": pattern})):
+        try:
+            if isinstance(pattern, str):
+                check_schema({"type": "string", "pattern": pattern}, "tools")
+        except RequestError:
             return {key: value for key, value in node.items() if key != "pattern"}
         return node
 

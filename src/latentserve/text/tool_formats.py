@@ -9,7 +9,7 @@ from typing import Any
 
 from latentserve.errors import RequestError
 from latentserve.text.json_input import to_json
-from latentserve.text.lark import ANY_TEXT, GrammarWriter, either, quoted
+from latentserve.text.lark import ANY_TEXT, GrammarWriter, check_schema, either, quoted
 from latentserve.text.markers import DSML
 from latentserve.text.reader import Reader, Reading, Sink
 from latentserve.text.schemas import Argument, signatures
@@ -127,7 +127,7 @@ class TaggedFormat(ToolFormat):
         return self.after_value.join(tags) + self.after_value
 
     def _arguments_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
-        writer.check(tool.schema, tool.strict)
+        check_schema(tool.schema, "tools", tool.strict)
         if not (branches := signatures(tool.schema)):
             raise RequestError(f"No arguments fit the schema of the tool {tool.name!r}. Correct it.", "tools")
         options = []
@@ -151,7 +151,7 @@ class TaggedFormat(ToolFormat):
             raw = writer.text_until(self.value_end, self._unambiguous(argument.raw, types))
             values.append(f"{writer.literal(self._value_begin(True))} {raw}")
         if argument.schema is not None:
-            value = writer.json(argument.schema, strict=False)  # a strict tool's whole schema has been checked
+            value = writer.json(argument.schema, strict=False, one_line=True)  # strictness is checked above
             values.append(f"{writer.literal(self._value_begin(False))} {value} {writer.literal(self.value_end)}")
         return f"({writer.literal(self.key_begin)} {key} {either(values)} {writer.literal(self.after_value)}){repeat}"
 

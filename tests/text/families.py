@@ -1,0 +1,136 @@
+"""Small model folders with each family's markers, and templates that behave as each family's does."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+
+from latentserve.text.chat import Chat, ChatRequest
+from latentserve.text.markers import REPLY_MARKERS
+from latentserve.text.tokenizer import load_tokenizer
+
+CORPUS = [
+    'The weather in Paris is {"city": "Paris", "days": [1, 2], "unit": null, "exact": true} </ <| |> ">\n',
+    "function functions parameter invoke name string tool_call arg_value think 2 < 3 \n\n```json 天气 héllo",
+]
+SPECIAL = ["<|im_start|>", "<|im_end|>", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
+UNFLAGGED = ["<｜User｜>", "<｜Assistant｜>"]
+
+CHATML = """{% for m in messages %}
+<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
+
+
+def _template(call, around="{}", tools="", cue="", shows_calls="m.tool_calls"):
+    calls = around.format("{% for c in m.tool_calls %}" + call + "{% endfor %}")
+    return (
+        tools + "{% for m in messages %}<|im_start|>{{ m.role }}"
+        "{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}:{{ m.content }}"
+        "{% if " + shows_calls + " %}" + calls + "{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:" + cue + "{% endif %}"
+    )
+
+
+_TOOLS = "{% if tools %}<|im_start|>tools:{{ tools | tojson }}<|im_end|>{% endif %}"
+_DEEPSEEK = "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"
+# By name: the model type and the template.
+FAMILIES = {
+    "v3": (
+        "deepseek_v3",
+        _template(
+            "{{ '<｜tool▁call▁begin｜>function<｜tool▁sep｜>' + c.function.name + '\n```json\n'"
+            " + c.function.arguments + '\n```<｜tool▁call▁end｜>' }}",
+            _DEEPSEEK,
+            shows_calls="m.content is none",
+        ),
+    ),
+    "v3.1": (
+        "deepseek_v3",
+        _template(
+            "{{ '<｜tool▁call▁begin｜>' + c.function.name + '<｜tool▁sep｜>' + c.function.arguments"
+            " + '<｜tool▁call▁end｜>' }}",
+            _DEEPSEEK,
+            cue="{{ '<think>' if thinking else '</think>' }}",
+        ),
+    ),
+    "v3.2": ("deepseek_v32", None),
+    "v4": ("deepseek_v4", None),
+    "kimi": (
+        "kimi_k2",
+        _template(
+            "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}"
+            "<|tool_call_end|>",
+            "<|tool_calls_section_begin|>{}<|tool_calls_section_end|>",
+            _TOOLS,
+        ),
+    ),
+    "glm": (
+        "glm4_moe_lite",
+        _template(
+            "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}<arg_key>{{ k }}</arg_key>"
+            "<arg_value>{{ v if v is string else v | tojson(ensure_ascii=False) }}</arg_value>{% endfor %}</tool_call>",
+            tools=_TOOLS,
+            cue="{{ '</think>' if enable_thinking is false else '<think>' }}",
+        ),
+    ),
+    "plain": ("llama", CHATML),
+}
+
+
+@cache
+def _vocabulary():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=330, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens(UNFLAGGED)
+    return tokenizer.to_str()
+
+
+def write_folder(folder, template=CHATML, markers=REPLY_MARKERS, config=None, **tokenizer_config):
+    tokenizer = tokenizers.Tokenizer.from_str(_vocabulary())
+    tokenizer.add_special_tokens(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"bos_token": SPECIAL[2], "eos_token": "<|im_end|>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | tokenizer_config))
+    (folder / "config.json").write_text(json.dumps(config or {"model_type": "llama"}))
+    return folder
+
+
+@cache
+def load(family, markers_are_tokens=True):
+    """The family's chat format and tokenizer."""
+    model_type, template = FAMILIES[family]
+    markers = REPLY_MARKERS if markers_are_tokens else ()
+    if family == "plain":
+        markers = [marker for marker in markers if "tool_call>" in marker]
+    with tempfile.TemporaryDirectory() as name:
+        folder = write_folder(Path(name), template, markers, {"model_type": model_type})
+        tokenizer = load_tokenizer(folder)
+        return Chat(folder, tokenizer), tokenizer
+
+
+def prepare(family, messages=None, markers_are_tokens=True, **request):
+    return load(family, markers_are_tokens)[0].prepare(ChatRequest(messages or [user("Hi")], **request))
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def tool(name, properties=None, required=(), **schema):
+    parameters = {"type": "object", "properties": properties or {}, "required": list(required)} | schema
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def call(name, arguments, id="call_abc"):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}

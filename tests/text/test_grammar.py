@@ -1,0 +1,247 @@
+import json
+import random
+import re
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from latentserve.errors import RequestError
+from latentserve.sampling_params import StructuredOutputsParams as Structured
+from latentserve.text.constraints import structured_grammar
+from latentserve.text.detokenizer import Detokenizer
+from latentserve.text.grammar import GrammarCompiler
+from tests.text.families import FAMILIES, load, prepare, tool
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "next": {"$ref": "#/$defs/point"}}}
+TOOLS = [
+    tool("get"),
+    tool(
+        "get_weather",
+        {
+            "city": {"type": "string", "minLength": 1, "maxLength": 6},
+            "unit": {"enum": ["c", "cf", 3, None]},
+            "days": {"type": "integer", "minimum": 1, "maximum": 5},
+            "code": {"type": "string", "pattern": "^[A-C]{2}\\d$"},
+        },
+        ["city", "days"],
+    ),
+    tool(
+        "files.write",
+        {
+            "arguments": {"type": "string"},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "size": {"type": ["string", "integer"], "maximum": 3},
+            "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+            "mode": {"allOf": [{"$ref": "#/$defs/mode"}]},
+            "anything": {},
+            "never": False,
+        },
+        ["arguments", "size", "unlisted"],
+        **{"$defs": {"point": POINT | {"additionalProperties": False}, "mode": {"enum": ["a", "true"]}}},
+    ),
+    tool("tally", {"n": {"type": "boolean"}}, additionalProperties={"type": "integer"}),
+    tool(
+        "either", {"a": {"type": "integer"}, "b": {"type": "string"}}, anyOf=[{"required": ["a"]}, {"required": ["b"]}]
+    ),
+]
+VALIDATORS = {t["function"]["name"]: jsonschema.Draft202012Validator(t["function"]["parameters"]) for t in TOOLS}
+ANSWER = {"type": "object", "properties": {"s": {"type": "string"}}, "required": ["s"], "additionalProperties": False}
+SPARE_IDS = 5  # the model's vocabulary is larger than the tokenizer's
+EVERY_VOCABULARY = pytest.mark.parametrize("as_tokens", [True, False], ids=["marker tokens", "marker text"])
+
+
+@cache
+def compiler(family="plain", as_tokens=True):
+    tokenizer = load(family, as_tokens)[1]
+    return GrammarCompiler(tokenizer, tokenizer.size + SPARE_IDS, [tokenizer.eos_id]), tokenizer
+
+
+def allowed(matcher, size):
+    row = np.full(-(-size // 32), -1, np.int32)
+    matcher.fill_mask(row)
+    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
+
+
+def walk(prompt, family, as_tokens, rng):
+    """Draws allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
+    grammars, tokenizer = compiler(family, as_tokens)
+    matcher, form = grammars.compile(prompt.grammar), prompt.shape.tool_format
+    phrases = [form.opener, form.call_end, form.section_end, getattr(form, "value_end", "}"), "<think>", "</think>"]
+    phrases = [phrase for phrase in phrases if phrase] + ['"', "]", "}", "null", "2", "\n\n", "<|im_end|>"]
+    detokenizer, parser, wish = Detokenizer(tokenizer, keep_markers=True), prompt.new_parser(), []
+    for _ in range(20_000):
+        options = allowed(matcher, tokenizer.size + SPARE_IDS)
+        assert options and options[-1] < tokenizer.size and matcher.error is None, parser.message()
+        if not wish and rng.random() < 0.5:
+            phrase = rng.choice(phrases)
+            wish = tokenizer.encode_chat(tokenizer.control_set.disarm(phrase) if rng.random() < 0.2 else phrase)
+        token = wish.pop(0) if wish else None
+        if token not in options:
+            token, wish = rng.choice(options), []
+        assert matcher.accept(token)
+        if token == tokenizer.eos_id:
+            parser.push(detokenizer.finish())
+            parser.finish()
+            return parser.message()
+        parser.push(detokenizer.push(token))
+    raise AssertionError(f"the walk did not end: {parser.message()}")
+
+
+def check_walks(family, as_tokens, count, **request):
+    rng = random.Random(0)
+    prompts = [
+        prepare(family, None, as_tokens, tools=TOOLS, chat_template_kwargs={"thinking": thinks}, **request)
+        for thinks in (False, True)
+    ]
+    messages = [walk(prompts[index % 2], family, as_tokens, rng) for index in range(count)]
+    for message in messages:
+        assert prompts[0].shape.tool_format.opener not in message.content or "structured_outputs" in request
+        for made in message.calls:
+            VALIDATORS[made.name].validate(json.loads(made.arguments))
+    return messages
+
+
+@EVERY_VOCABULARY
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
+def test_every_walk_makes_valid_calls(family, as_tokens, count):
+    required = check_walks(family, as_tokens, count, tool_choice="required")
+    assert all(message.calls and not message.content for message in required)
+    auto = check_walks(family, as_tokens, count + 4)
+    assert {bool(message.calls) for message in auto} == {True, False}
+
+
+@EVERY_VOCABULARY
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_named_choice_makes_that_call_once(family, as_tokens):
+    choice = {"type": "function", "function": {"name": "get_weather"}}
+    for message in check_walks(family, as_tokens, 4, tool_choice=choice):
+        assert [made.name for made in message.calls] == ["get_weather"]
+
+
+@EVERY_VOCABULARY
+@pytest.mark.parametrize("family", ["v3", "v4", "glm", "plain"])
+def test_tools_with_a_schema_give_calls_or_an_answer(family, as_tokens):
+    messages = check_walks(family, as_tokens, 14, structured_outputs=Structured(json=ANSWER), parallel_tool_calls=False)
+    assert {len(message.calls) for message in messages} == {0, 1}
+    for message in messages:
+        assert not message.content if message.calls else json.loads(message.content).keys() == {"s"}
+
+
+@EVERY_VOCABULARY
+def test_no_call_opens_under_the_choice_none(as_tokens):
+    assert not any(message.calls for message in check_walks("glm", as_tokens, 6, tool_choice="none"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@EVERY_VOCABULARY
+def test_calls_as_the_model_writes_them_are_allowed(family, as_tokens):
+    prompt = prepare(family, None, as_tokens, tools=TOOLS, chat_template_kwargs={"thinking": False})
+    arguments = {"arguments": 'a < "b"\n', "note": None, "size": 2, "points": [{"x": 1, "next": {}}], "unlisted": ""}
+    calls = [("get", {}), ("files.write", arguments), ("tally", {"n": True, "nn": 4})]
+    grammars, tokenizer = compiler(family, as_tokens)
+    matcher = grammars.compile(prompt.grammar)
+    for token in [*tokenizer.encode("One moment. " + prompt.shape.tool_format.write(calls)), tokenizer.eos_id]:
+        assert token in allowed(matcher, tokenizer.size + SPARE_IDS)
+        assert matcher.accept(token)
+
+
+@EVERY_VOCABULARY
+@pytest.mark.parametrize(
+    ("params", "pattern"),
+    [
+        (Structured(json=json.dumps(ANSWER)), r'\{\s*"s"\s*:\s*".*"\s*\}'),
+        (Structured(json_object=True), r"\{.*\}"),
+        (Structured(regex=r"\d{2}/[ab]+"), "[0-9]{2}/[ab]+"),
+        (Structured(choice=["yes", "yes!", "<|im_end|>", '"é"']), r'yes!?|<\|im_end\|>|"é"'),
+        (Structured(grammar='start: "(" NUMBER ")"\nNUMBER: /[1-3]/'), r"\([1-3]\)"),
+        (Structured(grammar='root ::= item ("," item)?\nitem ::= [a-c]'), "[a-c](,[a-c])?"),
+    ],
+)
+def test_a_constraint_applies_after_the_reasoning(params, pattern, as_tokens):
+    prompt, rng = prepare("glm", None, as_tokens, structured_outputs=params), random.Random(1)
+    messages = [walk(prompt, "glm", as_tokens, rng) for _ in range(4)]
+    assert any(message.reasoning for message in messages)
+    assert all(re.fullmatch(pattern, message.content, re.DOTALL) for message in messages)
+
+
+def test_stop_ids_are_allowed_exactly_where_the_grammar_may_end():
+    tokenizer = load("plain")[1]
+    (a,), (b,), (c,) = (tokenizer.encode(text) for text in "xyz")
+    stops = [c, tokenizer.eos_id]  # one of them is also ordinary text
+    matcher = GrammarCompiler(tokenizer, tokenizer.size, stops).compile(structured_grammar(Structured(regex="[xz]y?")))
+    assert allowed(matcher, tokenizer.size) == [a]
+    assert not matcher.accept(b) and not matcher.accept(c) and not matcher.accept(10**6)
+    assert matcher.accept(a) and not matcher.finished
+    assert allowed(matcher, tokenizer.size) == [b, *stops]
+    assert matcher.accept(b) and matcher.finished
+    assert allowed(matcher, tokenizer.size) == stops
+    assert not matcher.accept(a) and matcher.accept(c) and matcher.error is None
+    matcher.rollback(2)
+    assert not matcher.finished and allowed(matcher, tokenizer.size) == [b, *stops]
+    assert matcher.accept(c) and matcher.finished and not matcher.accept(b)
+
+
+@EVERY_VOCABULARY
+@pytest.mark.parametrize("family", ["v3", "v4", "glm"])
+def test_rollback_restores_every_mask(family, as_tokens):
+    prompt = prepare(family, None, as_tokens, tools=TOOLS, chat_template_kwargs={"thinking": False})
+    grammars, tokenizer = compiler(family, as_tokens)
+    text = "So " + prompt.shape.tool_format.write([("get_weather", {"city": "Paris", "days": 2})])
+    tokens, size = [*tokenizer.encode(text), tokenizer.eos_id], tokenizer.size + SPARE_IDS
+    plain, drafting = grammars.compile(prompt.grammar), grammars.compile(prompt.grammar)
+    for index, token in enumerate(tokens):
+        drafts = tokens[index : index + 4]
+        for draft in drafts:
+            assert drafting.accept(draft) and allowed(drafting, size)
+        drafting.rollback(len(drafts))
+        assert allowed(drafting, size) == allowed(plain, size)
+        assert plain.accept(token) and drafting.accept(token)
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "null"}
+
+
+@pytest.mark.parametrize(
+    ("params", "cause"),
+    [
+        ({"regex": "a("}, "unclosed group"),
+        ({"regex": "\ud800"}, "surrogate"),
+        ({"choice": []}, "choice"),
+        ({"json": "{"}, "not valid JSON"),
+        ({"json": "[" * 100_000}, "not valid JSON"),
+        ({"json": "[]"}, "JSON schema"),
+        ({"json": {"type": "thing"}}, "thing"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"json": nested(70)}, "nested more than 64"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= ("}, "GBNF"),
+    ],
+)
+def test_a_bad_constraint_is_refused_with_its_cause(params, cause):
+    with pytest.raises(RequestError, match=cause):
+        structured_grammar(Structured(**params))
+
+
+def test_the_deepest_schema_compiles():
+    grammars, _ = compiler()
+    assert not grammars.compile(structured_grammar(Structured(json=nested(62)))).finished
+
+
+def test_compiling_refuses_what_is_no_grammar():
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        compiler()[0].compile("{")
+
+
+@pytest.mark.parametrize("family", ["kimi", "v4", "glm"])
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(family):
+    for schema in [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "^(?!x)"}]:
+        definition = tool("f", {"x": schema})
+        assert prepare(family, tools=[definition]).grammar
+        definition["function"]["strict"] = True
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            prepare(family, tools=[definition])
