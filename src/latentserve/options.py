@@ -23,11 +23,69 @@ _MINIMA = {
     "snapshot_memory_gb": 0,
     "max_logprobs": 0,
     "seed": 0,
+    "kv_offloading_size": 0,
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "nnodes": 1,
+    "node_rank": 0,
+    "master_port": 1,
 }
+MOST_DRAFTS = 15  # with the token before them, the longest span that takes the decode kernels
+_METHODS = ("mtp", "ngram", "draft_model")
+_MTP_ALIASES = ("deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")  # vLLM's older names
 
 
 def _option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """The keys of `speculative_config`. All but `back_off` are vLLM's."""
+
+    method: str
+    num_speculative_tokens: int = 1
+    model: str | None = None
+    revision: str | None = None
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 8
+    disable_by_batch_size: int | None = None
+    back_off: bool = True  # draft fewer tokens for a sequence that rejects them
+
+    @classmethod
+    def read(cls, config: dict[str, Any]) -> "Speculation":
+        keys = {key: value for key, value in config.items() if value is not None}
+        types = {each.name: each.type for each in fields(cls)}
+        for key, value in keys.items():
+            if key not in types:
+                raise ConfigError(f"speculative_config has no key {key!r}. Its keys are {', '.join(types)}.")
+            _check_type(f"speculative_config.{key}", types[key], value)
+            if type(value) is int and value < 1:
+                raise ConfigError(f"speculative_config.{key}={value} is out of range. Use a value of at least 1.")
+        if keys.get("model") == "ngram":
+            keys.setdefault("method", keys.pop("model"))
+        keys.setdefault("method", "draft_model" if "model" in keys else None)
+        if keys["method"] in _MTP_ALIASES:
+            keys["method"] = "mtp"
+        keys.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, keys.get("prompt_lookup_max", 2**63)))
+        keys.setdefault("prompt_lookup_max", max(cls.prompt_lookup_max, keys["prompt_lookup_min"]))
+        return cls(**keys)
+
+    def __post_init__(self) -> None:
+        if self.method not in _METHODS:
+            problem = f"method={self.method!r} is not supported. Use one of: {', '.join(_METHODS)}"
+        elif self.num_speculative_tokens > MOST_DRAFTS:
+            problem = f"num_speculative_tokens={self.num_speculative_tokens} is too many. Use at most {MOST_DRAFTS}"
+        elif self.method == "draft_model" and self.model is None:
+            problem = "model is missing. Name the draft model, or use the method mtp or ngram"
+        elif self.method != "draft_model" and (self.model or self.revision):
+            problem = f"model and revision belong to the method draft_model. Leave them out for {self.method}"
+        elif self.prompt_lookup_min > self.prompt_lookup_max:
+            problem = "prompt_lookup_min is above prompt_lookup_max. Lower it"
+        else:
+            return
+        raise ConfigError(f"speculative_config.{problem}.")
 
 
 @dataclass(frozen=True)
@@ -51,6 +109,16 @@ class EngineOptions:
     num_gpu_blocks_override: int | None = _option(None, "the number of cache pages, instead of what memory allows")
     enable_prefix_caching: bool = _option(True, "reuse the cache of earlier prompts that began alike")
     snapshot_memory_gb: float | None = _option(None, "GiB for prefix snapshots (default: a quarter of the cache)")
+    kv_offloading_size: float | None = _option(None, "GiB of host memory for prefixes that leave the GPU's cache")
+    speculative_config: dict[str, Any] | None = _option(None, "speculative decoding, as JSON: method and other keys")
+    tensor_parallel_size: int = _option(1, "ranks that split each layer")
+    pipeline_parallel_size: int = _option(1, "stages that each hold some of the layers")
+    data_parallel_size: int = _option(1, "groups of ranks that each attend for their own requests")
+    enable_expert_parallel: bool = _option(False, "give each rank whole experts")
+    nnodes: int = _option(1, "machines that share the ranks")
+    node_rank: int = _option(0, "which of those machines this is; 0 takes the requests")
+    master_addr: str = _option("127.0.0.1", "the address of machine 0")
+    master_port: int = _option(29501, "the port on which machine 0 meets the others")
     enforce_eager: bool = _option(False, "capture no CUDA graphs")
     async_scheduling: bool | None = _option(None, "launch a step before the last is read (default: on a GPU)")
     enable_expert_metrics: bool = _option(False, "count the tokens that each expert receives")
@@ -71,6 +139,22 @@ class EngineOptions:
                 raise ConfigError(f"{name}={value} is out of range. Use a value of at least {least}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization={self.gpu_memory_utilization} must be above 0 and at most 1.")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ConfigError("kv_offloading_size extends the prefix cache, which is off. Set enable_prefix_caching.")
+        if self.speculative_config is not None:
+            Speculation.read(self.speculative_config)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return None if self.speculative_config is None else Speculation.read(self.speculative_config)
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculation.num_speculative_tokens if self.speculation else 0
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
 
 def _check_type(name: str, annotation: Any, value: object) -> None:
