@@ -1,0 +1,49 @@
+"""DeepSeek V3.2 and GLM-5: V3 with an indexer in every attention layer."""
+
+from dataclasses import dataclass
+
+from latentserve.layers.builder import Block, Builder
+from latentserve.layers.indexer import IndexerConfig
+from latentserve.layers.sparse_attention import SparseAttention
+from latentserve.models import deepseek
+from latentserve.models.raw_config import RawConfig
+from latentserve.models.rope_dialects import read_rope
+from latentserve.ops.norm import Norm
+from latentserve.ops.top_k import MOST_SELECTED
+
+
+@dataclass(frozen=True)
+class SparseDeepSeek(deepseek.DeepSeek):
+    indexer: IndexerConfig
+
+    def attention_block(self, builder: Builder, norm: Norm) -> Block:
+        return SparseAttention(builder, self.attention, self.indexer, norm)
+
+
+def read(raw: RawConfig) -> SparseDeepSeek:
+    _refuse_shared_selections(raw)
+    _require_all(raw, "layer_types", "deepseek_sparse_attention")
+    dense = deepseek.read(raw)
+    adjacent = raw.flag("indexer_rope_interleave", raw.keys["model_type"] == "glm_moe_dsa")
+    indexer = IndexerConfig(
+        hidden=dense.sizes.hidden,
+        q_rank=raw.integer("q_lora_rank"),
+        heads=raw.integer("index_n_heads", most=128),
+        width=raw.choice("index_head_dim", (64, 128)),
+        top_k=raw.integer("index_topk", most=MOST_SELECTED),
+        rope=read_rope(raw, dense.attention.rotary_width, adjacent)[0],
+    )
+    return SparseDeepSeek(**vars(dense), indexer=indexer)
+
+
+def _refuse_shared_selections(raw: RawConfig) -> None:
+    """In later GLM models, some layers reuse an earlier layer's selection."""
+    raw.require(index_topk_freq=1, index_share_for_mtp_iteration=False)
+    _require_all(raw, "indexer_types", "full")
+    _require_all(raw, "index_topk_pattern", "F" if isinstance(raw.keys.get("index_topk_pattern"), str) else "full")
+
+
+def _require_all(raw: RawConfig, key: str, kind: str) -> None:
+    kinds = raw.keys.get(key, [])
+    if not isinstance(kinds, list | str) or any(each != kind for each in kinds):
+        raw.refuse(key, f"{kind!r} for every layer")
