@@ -2,19 +2,24 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from latentserve.checkpoint import fillers
+from latentserve.checkpoint.blocks import Part, common_block, common_columns, count_blocks
+from latentserve.checkpoint.formats import Format
+from latentserve.checkpoint.scheme import Rule, Scheme
 from latentserve.checkpoint.shards import Stored
 from latentserve.checkpoint.stream import Copy, stream
 from latentserve.errors import ConfigError
-from latentserve.ops.weight import Weight
+from latentserve.ops.weight import Quantised, Weight
 
 Draw = Callable[[Tensor, torch.Generator], object]  # fills a dummy tensor
 _PLAIN_DTYPES = ("BF16", "F16", "F32")
 _INTEGER_DTYPES = ("I32", "I64")
+_REMEDY = "Check that config.json belongs to these weights, or download them again."
+_SINGLE_VALUE = [(1,), (), (1, 1)]
 
 
 def constant(value: float) -> Draw:
@@ -25,20 +30,13 @@ def normal(deviation: float) -> Draw:
     return lambda tensor, generator: tensor.normal_(0, deviation, generator=generator)
 
 
-class Part(NamedTuple):
-    """Some rows and columns of one stored matrix."""
-
-    module: str  # the matrix is `module`.weight
-    shape: tuple[int, int]  # of the whole matrix
-    rows: range
-    columns: range
-
-
 class Loader:
     """With no headers it draws dummy weights. On the meta device it only checks and counts."""
 
-    def __init__(self, headers: dict[str, Stored] | None, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(
+        self, headers: dict[str, Stored] | None, device: torch.device, dtype: torch.dtype, scheme: Scheme | None = None
+    ) -> None:
+        self.device, self.dtype, self.scheme = device, dtype, scheme or Scheme()
         self.bytes = 0
         self._headers = headers
         self._unclaimed = set(headers or ())
@@ -53,19 +51,39 @@ class Loader:
         self._unclaimed -= set(filter(re.compile(pattern).fullmatch, self._unclaimed))
 
     def stackable(self, first: Part, second: Part) -> bool:
-        """Whether one matrix can hold both parts."""
-        return len(first.columns) == len(second.columns)
+        """Whether one matrix can hold both parts, and is no worse for it."""
+        if len(first.columns) != len(second.columns) or self._format(first) != self._format(second):
+            return False
+        format = self._format(first)
+        if format is None:
+            return True
+        return format.activations != "static" and common_columns(format, [first, second]) >= 32
 
     def matrix(self, parts: Sequence[Part], *, gain: float = 1.0, quantisable: bool = True) -> Weight:
-        """The parts, stacked by rows. Dummy values have the deviation `gain / sqrt(fan in)`."""
-        rows, columns = sum(len(part.rows) for part in parts), len(parts[0].columns)
-        values = self._allocate((rows, columns), self.dtype, normal(gain * parts[0].shape[1] ** -0.5))
+        """The parts, stacked by rows. Dummy values have the deviation `gain / sqrt(fan in)`.
+
+        The matrix is plain if it is not `quantisable` or its parts differ in format: quantised parts are then expanded.
+        """
+        shape = sum(len(part.rows) for part in parts), len(parts[0].columns)
+        deviation = gain * parts[0].shape[1] ** -0.5
+        format, *others = {self._format(part) for part in parts}
+        if quantisable and format is not None and not others:
+            return self._quantised(parts, shape, format, deviation)
+        values = self._allocate(shape, self.dtype, normal(deviation))
         if self._headers is not None:
             for part, target in zip(parts, values.split([len(part.rows) for part in parts]), strict=True):
-                source = self._claim(f"{part.module}.weight", [part.shape], _PLAIN_DTYPES)
-                index = slice(part.rows.start, part.rows.stop), slice(part.columns.start, part.columns.stop)
-                self._copies.append(Copy(source, index, target.copy_, target.nbytes))
-        return Weight(values, rows, columns)
+                if source := self._claim_quantised(part):
+                    self._copies.append(fillers.copy_expanded(source, target))
+                else:
+                    self._copies.append(Copy(self._claim_plain(part), part.index(), target.copy_, target.nbytes))
+        return Weight(values, *shape)
+
+    def scales(self, names: Sequence[str], factor: float) -> Tensor:
+        """The single scales of these names, times the factor: [len(names)] float32."""
+        scales = self._allocate((len(names),), torch.float32)
+        for name, target in zip(names, scales.split(1), strict=True):
+            self._copies += fillers.copy_largest_scale([self._claim_single(name)], target, factor)
+        return scales
 
     def tensor(
         self,
@@ -76,14 +94,23 @@ class Loader:
         *,
         rows: range | None = None,
         stored_as: Sequence[tuple[int, ...]] = (),
+        below: int | None = None,
     ) -> Tensor:
-        """An unquantised tensor, or some of its rows. `stored_as` lists other shapes that hold the same elements."""
+        """An unquantised tensor, or some of its rows. `stored_as` lists other shapes that hold the same elements.
+
+        A tensor of indices, which kernels use as addresses, must lie in `range(below)`.
+        """
         rows = range(shape[0]) if rows is None else rows
         target = self._allocate((len(rows), *shape[1:]), dtype, draw)
+
+        def place(whole: Tensor) -> None:
+            if below is not None and not 0 <= whole.min().item() <= whole.max().item() < below:
+                raise ConfigError(f"Tensor {name} has indices outside 0 to {below - 1}. {_REMEDY}")
+            target.copy_(whole.view(shape)[rows.start : rows.stop])
+
         if self._headers is not None:
             kinds = _PLAIN_DTYPES if dtype.is_floating_point else _INTEGER_DTYPES
-            source, kept = self._claim(name, [shape, *stored_as], kinds), slice(rows.start, rows.stop)
-            self._copies.append(Copy(source, (), lambda whole: target.copy_(whole.view(shape)[kept]), target.nbytes))
+            self._copies.append(Copy(self._claim(name, [shape, *stored_as], kinds), (), place, target.nbytes))
         return target
 
     def check_all_claimed(self) -> None:
@@ -102,12 +129,63 @@ class Loader:
         for tensor, draw in self._draws:
             draw(tensor, generator)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, draw: Draw) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, draw: Draw | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         self.bytes += tensor.nbytes
-        if self._headers is None:
+        if self._headers is None and draw:
             self._draws.append((tensor, draw))
         return tensor
+
+    def _rule(self, part: Part) -> Rule | None:
+        if self._headers is None or self.scheme.on_load:
+            return self.scheme.declared(part.module)
+        return self.scheme.recognised(part.module, self._headers)
+
+    def _format(self, part: Part) -> Format | None:
+        rule = self._rule(part)
+        return None if rule is None else rule.format
+
+    def _quantised(self, parts: Sequence[Part], shape: tuple[int, int], format: Format, deviation: float) -> Quantised:
+        block = common_block(format, parts)
+        sources = [source for part in parts if (source := self._claim_quantised(part))]
+        values = self._allocate((shape[0], shape[1] // format.packing), format.dtype)
+        scale_dtype = format.scale_dtype({source.scales.dtype for source in sources})
+        scales = self._allocate(count_blocks(shape, block), scale_dtype)
+        input_scale = self._allocate((1,), torch.float32) if format.activations == "static" else None
+        weight = Quantised(values, *shape, format, scales, block, input_scale)
+        if self._headers is None:
+            self._draws.append((values, lambda _, generator: fillers.draw_dummy(weight, format, deviation, generator)))
+        elif self.scheme.on_load:
+            for part, target in zip(parts, fillers.split(weight, parts), strict=True):
+                self._copies.append(fillers.copy_quantising(self._claim_plain(part), part, target))
+        else:
+            for source, target in zip(sources, fillers.split(weight, parts), strict=True):
+                self._copies += fillers.copy_stored(source, target)
+            if input_scale is not None:  # the parts share one rounded input, so the largest scale serves, as in vLLM
+                stored = [source.input_scale for source in sources if source.input_scale]
+                self._copies += fillers.copy_largest_scale(stored, input_scale)
+        return weight
+
+    def _claim_quantised(self, part: Part) -> fillers.Source | None:
+        """None if the part is not stored in a format."""
+        rule = None if self._headers is None or self.scheme.on_load else self._rule(part)
+        if rule is None:
+            return None
+        format, prefix, (rows, columns) = rule.format, f"{part.module}.", part.shape
+        values = self._claim(prefix + format.values_name, [(rows, columns // format.packing)], [format.stored_dtype])
+        names = [prefix + name for name in rule.scale_names]
+        blocks = count_blocks(part.shape, format.block)
+        shapes = [blocks, *_SINGLE_VALUE] if blocks == (1, 1) else [blocks]
+        scales = self._claim(next(filter(self.has, names), names[0]), shapes, format.stored_scale_dtypes)
+        input_scale = self._claim_single(prefix + "input_scale") if format.activations == "static" else None
+        self._unclaimed -= {prefix + name for name in (*format.unread_names, *rule.unread_names)}
+        return fillers.Source(part, format, values, scales, input_scale)
+
+    def _claim_plain(self, part: Part) -> Stored:
+        return self._claim(f"{part.module}.weight", [part.shape], _PLAIN_DTYPES)
+
+    def _claim_single(self, name: str) -> Stored:
+        return self._claim(name, _SINGLE_VALUE, _PLAIN_DTYPES)
 
     def _claim(self, name: str, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]) -> Stored:
         stored = (self._headers or {}).get(name)
@@ -120,4 +198,4 @@ class Loader:
         else:
             self._unclaimed.discard(name)
             return stored
-        raise ConfigError(f"{problem}. Check that config.json belongs to these weights, or download them again.")
+        raise ConfigError(f"{problem}. {_REMEDY}")

@@ -7,7 +7,8 @@ from latentserve.checkpoint.loader import Loader
 from latentserve.checkpoint.shards import read_headers
 from latentserve.layers.builder import Builder
 from latentserve.models.decoder import Decoder
-from latentserve.models.registry import read_architecture, read_config
+from latentserve.models.quantisation_dialects import read_scheme
+from latentserve.models.registry import read_architecture, read_config, text_tensors
 from latentserve.options import EngineOptions
 
 _CACHE_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "int8": torch.int8}
@@ -19,16 +20,16 @@ class ModelSource:
         self.folder = find_folder(options)
         self.raw = read_config(self.folder, options.hf_overrides)
         self.architecture = read_architecture(self.raw)  # before the download, which an unknown model is spared
-        self.raw.require(quantization_config=None)
+        self.scheme = read_scheme(self.raw, options.quantization)
         self._headers = None
         if options.load_format != "dummy":
             self.folder = find_folder(options, weights=True)
-            headers = read_headers(self.folder)
+            headers = text_tensors(read_headers(self.folder))
             self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
 
     def build(self, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, Builder]:
         """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or draws them."""
-        loader = Loader(self._headers, device, dtype)
+        loader = Loader(self._headers, device, dtype, self.scheme)
         cache_dtype = _CACHE_DTYPES.get(self.options.kv_cache_dtype, dtype)
         builder = Builder(loader, cache_dtype, count_expert_tokens=self.options.enable_expert_metrics)
         decoder = Decoder(self.architecture, builder)

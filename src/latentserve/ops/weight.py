@@ -1,9 +1,15 @@
 """A matrix as it is stored on the device."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
+
+# How a product with many rows rounds its input for the eight-bit tensor cores: not at all; with scales that each
+# token's values give, as they are or raised to a power of two; or with the checkpoint's one scale.
+Activations = Literal["plain", "dynamic", "power_of_two", "static"]
 
 
 @dataclass(frozen=True)
@@ -20,3 +26,32 @@ class Weight:
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """The values that these rows stand for."""
         return self.values[rows].to(dtype)
+
+
+@dataclass(frozen=True)
+class Encoding(ABC):
+    """What the operations need to know of a format. The formats themselves are in `checkpoint.formats`."""
+
+    activations: Activations
+
+    @abstractmethod
+    def decode(self, values: Tensor) -> Tensor:
+        """Rows of `Quantised.values` as float32, before scaling."""
+
+    def decode_scales(self, scales: Tensor) -> Tensor:
+        return scales.float()
+
+
+@dataclass(frozen=True)
+class Quantised(Weight):
+    """Element (i, j) is its decoded value times the scale (i // block[0], j // block[1]). Edge blocks are shorter."""
+
+    encoding: Encoding
+    scales: Tensor  # contiguous
+    block: tuple[int, int]
+    input_scale: Tensor | None = None  # [1] float32, for static activations
+
+    def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+        scale_rows = torch.arange(*rows.indices(self.rows), device=self.values.device) // self.block[0]
+        scales = self.encoding.decode_scales(self.scales[scale_rows]).repeat_interleave(self.block[1], 1)
+        return (self.encoding.decode(self.values[rows]) * scales[:, : self.columns]).to(dtype)

@@ -1,0 +1,62 @@
+"""Weight formats. Each is one module, named as configs name its elements (`float8`, `int4`), with a `FORMAT` class."""
+
+import pkgutil
+from abc import abstractmethod
+from dataclasses import dataclass
+from importlib import import_module
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from latentserve.ops.weight import Activations, Encoding
+
+WHOLE = 0  # as a block's height or width: all of the matrix. It is also the number that `gcd` passes over.
+SCALE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Format(Encoding):
+    """How the tensor `module`.`values_name` and its scales stand for a matrix."""
+
+    block: tuple[int, int]  # the rows and columns that share a scale in the file
+
+    values_name: ClassVar[str] = "weight"
+    stored_dtype: ClassVar[str]  # as safetensors spells it
+    dtype: ClassVar[torch.dtype]  # of the values on the device, whose elements are as wide as the stored ones
+    packing: ClassVar[int] = 1  # columns in one such element
+    stored_scale_dtypes: ClassVar[tuple[str, ...]] = tuple(SCALE_DTYPES)
+    layouts: ClassVar[tuple[str, ...]] = ()  # what compressed-tensors calls files in this format
+    unread_names: ClassVar[tuple[str, ...]] = ()  # companions that may be there, and that say nothing new
+    # On the device a scale serves at most this block, and at least that many columns.
+    largest_block: ClassVar[tuple[int, int]]
+    fewest_columns: ClassVar[int]
+    supported_activations: ClassVar[tuple[Activations, ...]] = ("plain",)
+
+    @abstractmethod
+    def draw(self, values: Tensor, generator: torch.Generator) -> float:
+        """Fill some rows with dummy values, and return the deviation that these have when decoded."""
+
+    def supports_block(self) -> bool:
+        rows, columns = self.block
+        return rows in (1, WHOLE) and columns % self.fewest_columns == 0
+
+    def arrange(self, stored: Tensor) -> Tensor:
+        """Stored values in the order in which the device keeps them."""
+        return stored
+
+    def scale_dtype(self, stored_dtypes: set[str]) -> torch.dtype:
+        """Of the scales on the device. The set is empty for dummy weights."""
+        return torch.float32
+
+    def encode_scales(self, scales: Tensor) -> Tensor:
+        """The inverse of `decode_scales`, but for a conversion to `scale_dtype`."""
+        return scales.float()
+
+
+def format_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def find_format(name: str) -> type[Format]:
+    return import_module(f"{__name__}.{name}").FORMAT

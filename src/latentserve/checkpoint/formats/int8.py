@@ -1,0 +1,28 @@
+"""INT8 with a scale for each row or for the whole matrix: compressed-tensors' W8A8."""
+
+import torch
+from torch import Tensor
+
+from latentserve.checkpoint.formats import WHOLE, Format
+
+
+class Int8(Format):
+    stored_dtype = "I8"
+    dtype = torch.int8
+    layouts = ("int-quantized", "naive-quantized")
+    largest_block = (1, WHOLE)
+    fewest_columns = 1
+    supported_activations = ("plain", "dynamic", "static")
+
+    def supports_block(self) -> bool:
+        return self.block in ((1, WHOLE), (WHOLE, WHOLE))
+
+    def decode(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def draw(self, values: Tensor, generator: torch.Generator) -> float:
+        values.random_(-127, 128, generator=generator)
+        return 255 / 12**0.5
+
+
+FORMAT = Int8
