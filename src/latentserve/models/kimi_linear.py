@@ -1,0 +1,127 @@
+"""Kimi Linear: delta attention in most layers, and latent attention without RoPE in the others."""
+
+import re
+from dataclasses import dataclass
+
+from latentserve.layers.builder import Block, Builder
+from latentserve.layers.delta_attention import DeltaAttention, DeltaAttentionConfig
+from latentserve.layers.feed_forward import FeedForward
+from latentserve.layers.latent_attention import LatentAttention, LatentAttentionConfig
+from latentserve.layers.mixture import Mixture, MixtureConfig
+from latentserve.models.decoder import Architecture, Sizes
+from latentserve.models.deepseek import check_routing, read_dense_layers, read_latent_attention
+from latentserve.models.raw_config import RawConfig
+from latentserve.ops.delta_attention import TAPS
+from latentserve.ops.routing import Routing
+
+_HEAD_WIDTHS = (16, 32, 64, 128)
+# transformers saves a dense layer under the experts' prefix.
+_SAVED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
+
+
+@dataclass(frozen=True)
+class KimiLinear(Architecture):
+    delta: DeltaAttentionConfig
+    latent: LatentAttentionConfig
+    mixture: MixtureConfig
+    dense_width: int
+    is_delta: tuple[bool, ...]  # by layer
+    is_dense: tuple[bool, ...]
+
+    def layer(self, builder: Builder, index: int) -> list[Block]:
+        before_attention, before_mlp = self.layer_norms(builder)
+        attention: Block
+        if self.is_delta[index]:
+            attention = DeltaAttention(builder / "self_attn", self.delta, before_attention)
+        else:
+            attention = LatentAttention(builder / "self_attn", self.latent, before_attention)
+        if self.is_dense[index]:
+            return [attention, FeedForward(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
+        return [attention, Mixture(builder / "block_sparse_moe", self.mixture, before_mlp)]
+
+    def rename(self, name: str) -> str:
+        return _SAVED_DENSE.sub(".mlp.", name)
+
+
+def read(raw: RawConfig) -> KimiLinear:
+    sizes = Sizes.read(raw, _spelling(raw, "model_max_length", "max_position_embeddings"))
+    raw.require(mla_use_nope=True, sliding_window=None, num_nextn_predict_layers=0)
+    return KimiLinear(
+        sizes=sizes,
+        delta=_read_delta(raw, sizes),
+        latent=read_latent_attention(raw, sizes.hidden, rotated=False),
+        mixture=_read_mixture(raw, sizes.hidden),
+        dense_width=raw.integer("intermediate_size"),
+        is_delta=_read_delta_layers(raw, sizes.layers),
+        is_dense=read_dense_layers(raw, sizes.layers),
+    )
+
+
+def _spelling(raw: RawConfig, published: str, saved: str) -> str:
+    """The key that this config uses, of the published one and the one that transformers may save."""
+    return saved if saved in raw and published not in raw else published
+
+
+def _read_delta(raw: RawConfig, sizes: Sizes) -> DeltaAttentionConfig:
+    if "linear_attn_config" in raw:
+        section, heads, width, taps = (
+            raw.section("linear_attn_config"),
+            "num_heads",
+            "head_dim",
+            "short_conv_kernel_size",
+        )
+        section.only(heads, width, taps, "kda_layers", "full_attn_layers")
+    else:
+        section, heads, width, taps = raw, "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"
+    section.choice(taps, (TAPS,))
+    return DeltaAttentionConfig(
+        sizes.hidden, section.integer(heads), section.choice(width, _HEAD_WIDTHS), sizes.norm_eps
+    )
+
+
+def _read_delta_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
+    """Entries past the last layer are allowed, so that `num_hidden_layers` alone can shorten a model."""
+    if "layer_types" in raw:
+        kinds, known = raw.keys["layer_types"], ("linear_attention", "full_attention")
+        if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in known for kind in kinds):
+            raw.refuse("layer_types", f"{known[0]!r} or {known[1]!r} for each of the {layers} layers")
+        return tuple(kind == known[0] for kind in kinds[:layers])
+    section = raw.section("linear_attn_config")
+    delta, latent = (_layer_numbers(section, key) for key in ("kda_layers", "full_attn_layers"))
+    if any((number in delta) == (number in latent) for number in range(1, layers + 1)):
+        section.refuse("kda_layers", f"each layer from 1 to {layers} either there or in full_attn_layers")
+    return tuple(number in delta for number in range(1, layers + 1))
+
+
+def _layer_numbers(section: RawConfig, key: str) -> set[int]:
+    numbers = section.keys.get(key)
+    if not isinstance(numbers, list) or any(type(number) is not int or number < 1 for number in numbers):
+        section.refuse(key, "a list of layers, counted from 1")
+    return set(numbers)
+
+
+def _read_mixture(raw: RawConfig, hidden: int) -> MixtureConfig:
+    raw.require(moe_router_activation_func="sigmoid")
+    groups_key = _spelling(raw, "num_expert_group", "n_group")
+    routing = Routing(
+        top_k=raw.integer(_spelling(raw, "num_experts_per_token", "num_experts_per_tok")),
+        scoring="sigmoid",
+        normalise=raw.flag(_spelling(raw, "moe_renormalize", "norm_topk_prob"), True),
+        scale=raw.number("routed_scaling_factor"),
+        groups=raw.integer(groups_key, 1),
+        top_groups=raw.integer("topk_group", 1),
+        group_score_experts=2,
+    )
+    if routing.top_groups < routing.groups:
+        raw.require(use_grouped_topk=True)  # vLLM obeys this key, and transformers does not
+    mixture = MixtureConfig(
+        hidden=hidden,
+        width=raw.integer("moe_intermediate_size"),
+        routed=raw.integer(_spelling(raw, "num_experts", "num_local_experts")),
+        shared=raw.integer(_spelling(raw, "num_shared_experts", "n_shared_experts"), least=0),
+        routing=routing,
+        bias_name="gate.e_score_correction_bias",
+        routed_names=("w1", "w3", "w2"),
+    )
+    check_routing(raw, mixture, groups_key)
+    return mixture
