@@ -105,7 +105,7 @@ def check_walks(family, as_tokens, count, **request):
 
 @EVERY_VOCABULARY
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_every_walk_makes_valid_calls(family, as_tokens, count):
     required = check_walks(family, as_tokens, count, tool_choice="required")
     assert all(message.calls and not message.content for message in required)

@@ -1,7 +1,6 @@
 """From a request to the grammar that its output must follow. `grammar` enforces it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from latentserve.errors import RequestError
@@ -10,7 +9,6 @@ from latentserve.text.json_input import check_json, parse_json
 from latentserve.text.lark import GrammarWriter, either, quoted, regex
 from latentserve.text.markers import END_THINK, THINK
 from latentserve.text.reply import ReplyShape
-from latentserve.text.schemas import without_unsupported_patterns
 
 MAX_SOURCE_CHARACTERS = 1 << 18  # of a regex or a grammar
 _PARAM = "structured_outputs"
@@ -32,15 +30,11 @@ def reply_grammar(shape: ReplyShape, params: StructuredOutputsParams | None, mar
     if choice.mode != "required":
         answers.append(writer.text_without(form.opener) if params is None else _structured(writer, params))
     if choice.mode != "none":
-        tools = [
-            tool if tool.strict else replace(tool, schema=without_unsupported_patterns(tool.schema))
-            for tool in choice.tools.values()
-        ]
         if choice.mode == "auto" and params is None:
             opening = writer.text_until(form.opener)
         else:
             opening = f"{writer.optional(form.lead)} {writer.literal(form.opener)}"
-        answers.append(f"{opening} {form.grammar(writer, tools, choice.parallel)}")
+        answers.append(f"{opening} {form.grammar(writer, choice.tools.values(), choice.parallel)}")
     reasoning = ""
     if shape.reasoning == "open":
         reasoning = writer.text_until(END_THINK)

@@ -8,6 +8,7 @@ from latentserve.text.json_input import check_json, map_strings, parse_json
 from latentserve.text.markers import REPLY_MARKERS, MarkerSet
 from latentserve.text.tokenizer import Tokenizer
 from latentserve.text.tool_formats import ToolFormat
+from latentserve.text.tools import read_tools
 
 # `content` is always a string. `tool_calls` is absent or not empty, and each call's `arguments` is a dict.
 # Reasoning stands under both of its names. Other keys pass through.
@@ -33,6 +34,7 @@ def _read_message(source: Any, param: str, part_separator: str) -> Message:
             raise RequestError(f"'{param}.{key}' must be a string.", param)
     if "function_call" in message:
         raise RequestError(f"'{param}.function_call' is not supported. Use 'tool_calls'.", param)
+    read_tools(message.get("tools"), f"{param}.tools")  # DeepSeek's encodings also take them here
     message["content"] = _read_content(message.get("content", ""), f"{param}.content", part_separator)
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         message["reasoning"] = message["reasoning_content"] = reasoning

@@ -10,7 +10,6 @@ from latentserve.text.conversation import Message, calls_of
 from latentserve.text.json_input import to_json
 from latentserve.text.markers import END_THINK, THINK
 from latentserve.text.tool_formats import DEEPSEEK_V4, DEEPSEEK_V32, ToolFormat
-from latentserve.text.tools import read_tools
 
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
@@ -35,7 +34,7 @@ class DeepSeekPrompt(ABC):
     def _render(self, messages: list[Message], variables: dict[str, Any], thinking: bool) -> str: ...
 
     def _tools(self, message: Message) -> str:
-        if not read_tools(message.get("tools"), "messages.tools"):
+        if not message.get("tools"):
             return ""
         listing = "\n".join(to_json(tool["function"]) for tool in message["tools"])
         return "\n\n" + self._tools_wording.format(tools=listing)

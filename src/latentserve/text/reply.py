@@ -105,7 +105,7 @@ class ReplyParser:
             while True:
                 self._space = ""
                 yield from form.read(reader, shape.tool_choice.tools, self._open_call)
-                yield from self._read_text([form.opener], self._add_content)
+                yield from reader.until([form.opener], self._add_content)
         if not self._calls:
             content(self._space)
 

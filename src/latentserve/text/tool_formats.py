@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from latentserve.text.json_input import to_json
 from latentserve.text.lark import ANY_TEXT, GrammarWriter, check_schema, either, quoted
 from latentserve.text.markers import DSML
 from latentserve.text.reader import Reader, Reading, Sink
-from latentserve.text.schemas import Argument, signatures
+from latentserve.text.schemas import Argument
 from latentserve.text.tools import Tool
 
 # Announces a call by its name, and returns where the JSON of its arguments goes.
@@ -55,7 +55,7 @@ class ToolFormat(ABC):
         )
         return f"{self.lead}{self.section_begin}{self.pad}{written}{self.pad}{self.section_end}"
 
-    def grammar(self, writer: GrammarWriter, tools: Sequence[Tool], parallel: bool) -> str:
+    def grammar(self, writer: GrammarWriter, tools: Iterable[Tool], parallel: bool) -> str:
         """For what follows the opener."""
         call = writer.rule(f"{either(self._call(writer, tool) for tool in tools)} {writer.literal(self.call_end)}")
         begin, pad = writer.literal(self.call_begin), writer.literal(self.pad)
@@ -128,12 +128,12 @@ class TaggedFormat(ToolFormat):
 
     def _arguments_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
         check_schema(tool.schema, "tools", tool.strict)
-        if not (branches := signatures(tool.schema)):
+        if not tool.signatures:
             raise RequestError(f"No arguments fit the schema of the tool {tool.name!r}. Correct it.", "tools")
         options = []
-        for arguments in branches:
+        for arguments in tool.signatures:
             names = [argument.name for argument in arguments if argument.name is not None]
-            tags = [self._tag(writer, argument, names, _types(branches, argument.name)) for argument in arguments]
+            tags = [self._tag(writer, argument, names, tool.argument_types(argument.name)) for argument in arguments]
             options.append(" ".join(tags) or '""')
         # DeepSeek's encoder leaves an empty line in a call without arguments.
         return f"{either(options)} {writer.optional(self.after_value)}"
@@ -187,14 +187,6 @@ class TaggedFormat(ToolFormat):
     def _read_value(self, reader: Reader, tool: Tool | None, key: str, sink: Sink) -> Reading[None]: ...
 
 
-def _types(branches: list[list[Argument]], name: str | None) -> frozenset[str]:
-    """The types that an argument of this name has in any branch."""
-    found = [argument for arguments in branches for argument in arguments if argument.name == name]
-    if not found and name is not None:
-        return _types(branches, None)
-    return frozenset(kind for argument in found for kind in argument.types)
-
-
 class DsmlFormat(TaggedFormat):
     """An attribute says whether the value is a string."""
 
@@ -224,7 +216,7 @@ class GlmFormat(TaggedFormat):
         return f"{raw} & ~{either(taken)}" if taken else raw
 
     def _read_value(self, reader: Reader, tool: Tool | None, key: str, sink: Sink) -> Reading[None]:
-        types = _types(signatures(tool.schema), key) if tool else frozenset()
+        types = tool.argument_types(key) if tool else frozenset()
         scalars = [_SCALARS[kind] for kind in types & _SCALARS.keys()]
         yield from reader.until(["<arg_value>"])
         first = yield from reader.peek()

@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 from latentserve.errors import RequestError
 from latentserve.text.json_input import check_json
+from latentserve.text.schemas import Argument, signatures, without_unsupported_patterns
 
 MAX_TOOLS = 1024
 # Wider than OpenAI's rule, as vLLM has none. What is left out would end the name in some wire format.
@@ -17,6 +20,21 @@ class Tool:
     name: str
     schema: dict[str, Any]  # of the arguments; always an object
     strict: bool  # refuse what the grammar cannot enforce
+
+    @cached_property
+    def signatures(self) -> list[list[Argument]]:
+        return signatures(self.schema)
+
+    def argument_types(self, name: str | None) -> frozenset[str]:
+        """The JSON types that an argument may have. None stands for the unlisted ones."""
+        return self._types.get(name) or self._types.get(None, frozenset())
+
+    @cached_property
+    def _types(self) -> dict[str | None, frozenset[str]]:
+        types: dict[str | None, frozenset[str]] = {}
+        for argument in chain.from_iterable(self.signatures):
+            types[argument.name] = argument.types.union(types.get(argument.name, ()))
+        return types
 
 
 @dataclass(frozen=True)
@@ -57,7 +75,8 @@ def _read_tool(definition: Any, param: str) -> Tool:
         schema = {"properties": {}}
     if not isinstance(schema, dict) or schema.get("type", "object") not in ("object", ["object"]):
         raise RequestError(f"The 'parameters' of the tool {name!r} must be a JSON schema of type 'object'.", param)
-    return Tool(name, _closed(schema | {"type": "object"}), strict=function.get("strict") is True)
+    strict, schema = function.get("strict") is True, _closed(schema | {"type": "object"})
+    return Tool(name, schema if strict else without_unsupported_patterns(schema), strict)
 
 
 def _function(value: Any) -> dict[str, Any] | None:
