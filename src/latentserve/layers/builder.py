@@ -13,7 +13,9 @@ from latentserve.checkpoint.loader import Draw, Loader, Part, constant
 from latentserve.ops.batch import Batch
 from latentserve.ops.norm import Norm
 from latentserve.ops.weight import Weight
+from latentserve.parallel.experts import ExpertRanks
 from latentserve.parallel.group import Group
+from latentserve.parallel.place import Stage
 
 # Attention or a feed-forward network: (x, batch, cache) -> x + f(norm(x)), for x of [tokens, hidden].
 Block = Callable[[Tensor, Batch, Cache], Tensor]
@@ -31,6 +33,8 @@ class Builder:
     loader: Loader
     cache_dtype: torch.dtype
     group: Group = field(default_factory=Group)  # the ranks that split heads and widths
+    stage: Stage = field(default_factory=Stage)
+    expert_ranks: ExpertRanks | None = None  # if given, experts are dealt out whole instead of split
     count_expert_tokens: bool = False
     storages: list[Storage] = field(default_factory=list)
     expert_counters: dict[str, Tensor] = field(default_factory=dict)  # by the layer's prefix
@@ -38,6 +42,13 @@ class Builder:
 
     def __truediv__(self, name: str | int) -> "Builder":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def within_replica(self) -> "Builder":
+        """For layers that a replica runs at times of its own choosing, such as a drafter's: no token leaves it."""
+        return replace(self, expert_ranks=self.expert_ranks and ExpertRanks(self.group, None))
+
+    def unsplit(self) -> "Builder":
+        return replace(self, group=Group())
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,6 +1,6 @@
 """Grouped-query attention, as in Llama."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.grouped_attention import grouped_attention, rotate_and_store
 from latentserve.ops.linear import linear
 from latentserve.ops.norm import Norm
+from latentserve.parallel.group import Group
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class GroupedAttention:
     def __init__(self, builder: Builder, config: GroupedAttentionConfig, norm: Norm) -> None:
         self.norm, self.group, self.width = norm, builder.group, config.head_width
         self.heads = len(builder.group.share(config.heads, "attention heads"))
-        kv_heads = len(builder.group.share(config.kv_heads, "key-value heads"))
-        heads_of = {"q_proj": config.heads, "k_proj": config.kv_heads, "v_proj": config.kv_heads}
+        kv_builder = replace(builder, group=_key_value_group(builder.group, config.kv_heads))
+        kv_heads = len(kv_builder.group.share(config.kv_heads, "key-value heads"))
         self.qkv = builder.stack(
-            *(builder.part(name, heads * self.width, config.hidden, "rows") for name, heads in heads_of.items())
+            builder.part("q_proj", config.heads * self.width, config.hidden, "rows"),
+            kv_builder.part("k_proj", config.kv_heads * self.width, config.hidden, "rows"),
+            kv_builder.part("v_proj", config.kv_heads * self.width, config.hidden, "rows"),
         )
         self.out = builder.output("o_proj", config.hidden, config.heads * self.width)
         self.rope = config.rope.build(builder.device)
@@ -42,3 +45,9 @@ class GroupedAttention:
         rotate_and_store(qkv, self.heads, self.rope, rows, batch)
         attended = grouped_attention(qkv[:, : self.heads], rows, batch, self.width**-0.5)
         return self.group.all_reduce(linear(attended.flatten(1), self.out, residual=self.group.on_first(x)))
+
+
+def _key_value_group(group: Group, kv_heads: int) -> Group:
+    """With more ranks than key-value heads, neighbouring ranks keep copies of one head."""
+    copies, rest = divmod(group.size, kv_heads)
+    return group if rest else Group(group.rank // copies, kv_heads)

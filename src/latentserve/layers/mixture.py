@@ -37,11 +37,14 @@ class Mixture:
         self.router = builder.loader.matrix([builder.part("gate", config.routed, config.hidden)], quantisable=False)
         self.bias = builder.tensor(config.bias_name, (config.routed,), constant(0)) if config.bias_name else None
 
-        parts = [_expert_parts(builder / "experts" / e, config, config.routed_names) for e in range(config.routed)]
+        ranks = builder.expert_ranks
+        self._run_experts = ranks.run if ranks else run_experts
+        owned, home = (ranks.owned(config.routed), builder.unsplit()) if ranks else (range(config.routed), builder)
+        parts = [_expert_parts(home / "experts" / e, config, config.routed_names) for e in owned]
         within = builder / "shared_experts"
         shared = [_expert_parts(within, config, config.shared_names, e, config.shared) for e in range(config.shared)]
         self.shared, self.joined = None, 0
-        if shared and builder.loader.stackable(parts[0][2], shared[-1][2]):
+        if shared and not ranks and builder.loader.stackable(parts[0][2], shared[-1][2]):
             parts, self.joined = parts + shared, config.shared
         elif shared:
             width = config.shared * config.width
@@ -71,7 +74,7 @@ class Mixture:
             residual = self.group.on_first(residual)
         if self.shared is not None:
             residual = self.shared.partial(normed, residual)
-        return self.group.all_reduce(run_experts(normed, ids, weights, self.experts, residual))
+        return self.group.all_reduce(self._run_experts(normed, ids, weights, self.experts, residual))
 
 
 def _expert_parts(

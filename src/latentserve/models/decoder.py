@@ -63,6 +63,10 @@ class Architecture(ABC):
         """Blocks between the last layer and the final norm."""
         return []
 
+    def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and type of what a token carries from one layer to the next, and so between stages."""
+        return (self.sizes.hidden,), dtype
+
     def rename(self, name: str) -> str:
         """The published name of a tensor that may be stored in another dialect."""
         return name
@@ -77,27 +81,49 @@ class Architecture(ABC):
 
 
 class Decoder:
-    def __init__(self, architecture: Architecture, builder: Builder) -> None:
-        sizes = architecture.sizes
+    """One stage's layers: with a single stage, the whole model. The first has the embedding, and the last the head."""
+
+    def __init__(self, architecture: Architecture, builder: Builder, drafts: bool = False) -> None:
+        """With `drafts`, the last stage keeps the embedding too."""
+        sizes, self._stage = architecture.sizes, builder.stage
+        is_first, self.is_last = self._stage.inlet is None, self._stage.outlet is None
+        self._stream = architecture.stream(builder.dtype)
+        # A vocabulary that the ranks do not divide is small beside the layers, and each rank keeps all of it.
+        words = builder.unsplit() if sizes.vocab % builder.group.size else builder
+        self._vocab_group, self._first_id = words.group, words.group.share(sizes.vocab, "tokens").start
         shape = sizes.vocab, sizes.hidden
-        self.embedding = builder.tensor(f"{architecture.embedding_name}.weight", shape, normal(1), builder.dtype)
-        self.blocks = architecture.entry(builder)
-        for index in range(sizes.layers):
+        tied = sizes.tied_head and not builder.loader.has(f"{architecture.head_name}.weight")
+        if is_first or (self.is_last and (tied or drafts)):
+            name = f"{architecture.embedding_name}.weight"
+            self.embedding = words.tensor(name, shape, normal(1), builder.dtype, split=True)
+
+        self.blocks = architecture.entry(builder) if is_first else []
+        for index in self._stage.layers(sizes.layers):
             self.blocks += architecture.layer(builder / architecture.layers_name / index, index)
+        if not self.is_last:
+            return
         self.blocks += architecture.exit(builder)
         self.norm = builder.norm(architecture.norm_name, sizes.hidden, sizes.norm_eps)
-        if sizes.tied_head and not builder.loader.has(f"{architecture.head_name}.weight"):
-            self.head = Weight(self.embedding, *shape)
+        if tied:
+            self.head = Weight(self.embedding, *self.embedding.shape)
         else:
-            self.head = builder.loader.matrix([builder.part(architecture.head_name, *shape)], quantisable=False)
+            self.head = builder.loader.matrix([words.part(architecture.head_name, *shape, "rows")], quantisable=False)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._vocab_group.all_reduce(embed(token_ids, self.embedding, self._first_id))
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
-        """The hidden states before the final norm: [tokens, hidden]."""
-        x = embed(batch.token_ids, self.embedding)
+        """On the last stage, the hidden states before the final norm: [tokens, hidden]."""
+        if self._stage.inlet is None:
+            x = self.embed(batch.token_ids)
+        else:
+            shape, dtype = self._stream
+            x = self._stage.inlet.broadcast(batch.token_ids.new_empty(len(batch.token_ids), *shape, dtype=dtype))
         for block in self.blocks:
             x = block(x, batch, cache)
-        return x
+        return x if self._stage.outlet is None else self._stage.outlet.broadcast(x)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary] float32."""
-        return linear(hidden, self.head, norm=self.norm, out_dtype=torch.float32)
+    def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+        """[rows, vocabulary] float32, the same on every rank. `norm` replaces the final norm."""
+        own = linear(hidden, self.head, norm=norm or self.norm, out_dtype=torch.float32)
+        return self._vocab_group.gather_columns(own)

@@ -6,10 +6,13 @@ from latentserve.errors import ConfigError
 
 
 class Group:
-    """A group of one, in which every collective is the identity."""
+    """By default a group of one, in which every collective is the identity.
 
-    rank = 0
-    size = 1
+    With a larger size it stands in for a real group, so that a rank's weights can be checked and counted.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
 
     def share(self, count: int, what: str) -> range:
         """This rank's part of `count` things."""
@@ -23,4 +26,17 @@ class Group:
         return term if self.rank == 0 else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, the same on each. It may overwrite x."""
+        return x
+
+    def gather_columns(self, x: Tensor) -> Tensor:
+        """Every rank's [rows, columns], side by side."""
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """The first rank's x, which overwrites that of the others."""
+        return x
+
+    def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
+        """Send each rank its run of x's rows, and return the runs that arrive. Without counts, all runs are equal."""
         return x
