@@ -1,6 +1,7 @@
 """What every family shares: embeddings, a stack of layers, and the head."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -59,8 +60,8 @@ class Architecture(ABC):
         """Blocks between the embedding and the first layer."""
         return []
 
-    def exit(self, builder: Builder) -> list[Block]:
-        """Blocks between the last layer and the final norm."""
+    def exit(self, builder: Builder) -> list[Callable[[Tensor], Tensor]]:
+        """What lies between the last layer and the final norm. It runs only on the rows whose logits are wanted."""
         return []
 
     def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
@@ -102,7 +103,7 @@ class Decoder:
             self.blocks += architecture.layer(builder / architecture.layers_name / index, index)
         if not self.is_last:
             return
-        self.blocks += architecture.exit(builder)
+        self.exits = architecture.exit(builder)
         self.norm = builder.norm(architecture.norm_name, sizes.hidden, sizes.norm_eps)
         if tied:
             self.head = Weight(self.embedding, *self.embedding.shape)
@@ -113,7 +114,7 @@ class Decoder:
         return self._vocab_group.all_reduce(embed(token_ids, self.embedding, self._first_id))
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
-        """On the last stage, the hidden states before the final norm: [tokens, hidden]."""
+        """The output of this stage's last layer, a row for each token."""
         if self._stage.inlet is None:
             x = self.embed(batch.token_ids)
         else:
@@ -123,7 +124,11 @@ class Decoder:
             x = block(x, batch, cache)
         return x if self._stage.outlet is None else self._stage.outlet.broadcast(x)
 
-    def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
-        """[rows, vocabulary] float32, the same on every rank. `norm` replaces the final norm."""
-        own = linear(hidden, self.head, norm=norm or self.norm, out_dtype=torch.float32)
-        return self._vocab_group.gather_columns(own)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] float32, the same on every rank."""
+        for block in self.exits:
+            hidden = block(hidden)
+        return self.project(hidden, self.norm)
+
+    def project(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self._vocab_group.gather_columns(linear(x, self.head, norm=norm, out_dtype=torch.float32))

@@ -52,7 +52,9 @@ class ExpertRanks:
         arrived = peers.all_to_all(packed[rows], sent, received)
         # Start-up has compiled kernels only for as many rows as there are peers, and more. Ones in every bit name no
         # expert.
-        padded = functional.pad(arrived, (0, 0, 0, -len(arrived) % peers.size if len(arrived) else peers.size), value=255)
+        padded = functional.pad(
+            arrived, (0, 0, 0, -len(arrived) % peers.size if len(arrived) else peers.size), value=255
+        )
         returned = peers.all_to_all(self._compute(padded, x, ids, experts)[: len(arrived)], received, sent)
         total = torch.zeros_like(x, dtype=torch.float32)
         for tokens, terms in zip(rows.split(sent), returned.split(sent), strict=True):
