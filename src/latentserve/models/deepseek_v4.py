@@ -1,0 +1,199 @@
+"""DeepSeek V4 Flash and Pro."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.tensors import Cache
+from latentserve.layers.builder import Block, Builder
+from latentserve.layers.compressed_attention import (
+    DENSE_RATIO,
+    INDEXED_RATIO,
+    CompressedAttention,
+    CompressedAttentionConfig,
+)
+from latentserve.layers.hyper_connection import CloseStreams, HyperConfig, HyperConnection, open_streams
+from latentserve.layers.mixture import Mixture, MixtureConfig
+from latentserve.layers.rope import RopeConfig
+from latentserve.models.decoder import Architecture, Sizes
+from latentserve.models.deepseek import check_routing
+from latentserve.models.raw_config import RawConfig
+from latentserve.models.rope_dialects import read_rope
+from latentserve.ops.batch import Batch, embed
+from latentserve.ops.hyper import STREAMS
+from latentserve.ops.norm import Norm
+from latentserve.ops.routing import Routing
+
+_COMPRESSED_KINDS = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": DENSE_RATIO}
+_RATIO_OF_KIND = {"sliding_attention": 0, **_COMPRESSED_KINDS}
+_EXPERT_NAMES = ("w1", "w3", "w2")
+# What transformers saves, and what the maker publishes.
+_RENAMES = (
+    (r"^model\.", ""),
+    (r"^embed_tokens\.", "embed."),
+    (r"^hc_head\.hc_", "hc_head_"),
+    (r"\.attn\.norm\.", ".attn.kv_norm."),
+)
+
+
+@dataclass(frozen=True)
+class DeepSeekV4(Architecture):
+    attention: CompressedAttentionConfig
+    mixture: MixtureConfig
+    hyper: HyperConfig
+    ratios: tuple[int, ...]  # by layer
+    is_hashed: tuple[bool, ...]  # by layer
+
+    page_size: ClassVar[int] = 256
+    embedding_name: ClassVar[str] = "embed"
+    layers_name: ClassVar[str] = "layers"
+    norm_name: ClassVar[str] = "norm"
+    head_name: ClassVar[str] = "head"
+
+    def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+        return (STREAMS * self.sizes.hidden,), dtype
+
+    def entry(self, builder: Builder) -> list[Block]:
+        return [open_streams]
+
+    def layer(self, builder: Builder, index: int) -> list[Block]:
+        return self._blocks(builder, self.ratios[index], self.is_hashed[index])
+
+    def exit(self, builder: Builder) -> list[Block]:
+        return [CloseStreams(builder, "hc_head", self.hyper)]
+
+    def rename(self, name: str) -> str:
+        for saved, published in _RENAMES:
+            name = re.sub(saved, published, name)
+        return name
+
+    def unused_tensors(self) -> list[str]:
+        return [r"mtp\..*"]
+
+    def _blocks(self, builder: Builder, ratio: int, hashed: bool) -> list[Block]:
+        hidden, eps = self.sizes.hidden, self.sizes.norm_eps
+        attention = CompressedAttention(builder / "attn", self.attention, ratio, builder.norm("attn_norm", hidden, eps))
+        norm = builder.norm("ffn_norm", hidden, eps)
+        experts = _Experts(builder / "ffn", self.mixture, norm, self.sizes.vocab if hashed else None)
+        return [
+            HyperConnection(builder, "hc_attn", self.hyper, attention),
+            HyperConnection(builder, "hc_ffn", self.hyper, experts),
+        ]
+
+
+class _Experts:
+    """A mixture without a residual. In a hashed layer a table names a token's experts, which the router weighs."""
+
+    def __init__(self, builder: Builder, config: MixtureConfig, norm: Norm, hashed_vocab: int | None) -> None:
+        def draw_distinct(table: Tensor, generator: torch.Generator) -> None:
+            merit = torch.rand(len(table), config.routed, generator=generator, device=table.device)
+            table.copy_(merit.topk(table.shape[1]).indices)
+
+        self.table = None
+        if hashed_vocab:
+            config = replace(config, bias_name=None)
+            name, shape = f"{builder.prefix}gate.tid2eid", (hashed_vocab, config.routing.top_k)
+            self.table = builder.loader.tensor(name, shape, torch.int32, draw_distinct, below=config.routed)
+        self.mixture = Mixture(builder, config, norm)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        chosen = None if self.table is None else embed(batch.token_ids, self.table)
+        return self.mixture.mix(x, batch, residual=None, chosen=chosen)
+
+
+def read(raw: RawConfig) -> DeepSeekV4:
+    sizes = Sizes.read(raw)
+    raw.require(hc_mult=STREAMS)
+    return DeepSeekV4(
+        sizes=sizes,
+        attention=_read_attention(raw, sizes),
+        mixture=_read_mixture(raw, sizes.hidden),
+        hyper=HyperConfig(
+            sizes.hidden, sizes.norm_eps, raw.number("hc_eps", 1e-6), raw.integer("hc_sinkhorn_iters", 20)
+        ),
+        ratios=_read_ratios(raw, sizes.layers),
+        is_hashed=_read_hashed_layers(raw, sizes.layers),
+    )
+
+
+def _read_attention(raw: RawConfig, sizes: Sizes) -> CompressedAttentionConfig:
+    raw.require(num_key_value_heads=1, indexer_types=None, index_topk_freq=1, index_topk_pattern=None)
+    heads, groups = raw.integer("num_attention_heads"), raw.integer("o_groups")
+    if heads % groups:
+        raw.refuse("o_groups", f"a divisor of the {heads} attention heads")
+    width = raw.choice("head_dim", (64, 128, 256, 512))
+    rotary = raw.choice("qk_rope_head_dim", (16, 32, 64), int(width * raw.number("partial_rotary_factor", 64 / 512)))
+    raw.require(partial_rotary_factor=rotary / width)
+    return CompressedAttentionConfig(
+        hidden=sizes.hidden,
+        heads=heads,
+        width=width,
+        q_rank=raw.integer("q_lora_rank"),
+        groups=groups,
+        out_rank=raw.integer("o_lora_rank"),
+        window=raw.integer("sliding_window", most=1024),
+        index_heads=raw.integer("index_n_heads"),
+        index_width=raw.choice("index_head_dim", (64, 128)),
+        top_k=raw.integer("index_topk"),
+        window_rope=_read_rope(raw, "main", rotary, width),
+        entry_rope=_read_rope(raw, "compress", rotary, width),
+        norm_eps=sizes.norm_eps,
+    )
+
+
+def _read_rope(raw: RawConfig, label: str, rotary: int, width: int) -> RopeConfig:
+    """transformers saves a section for each label. The maker's one section stretches the compressed layers alone."""
+    theta = raw.number("rope_theta", 10000) if label == "main" else raw.number("compress_rope_theta", 160000)
+    key = "rope_scaling" if "rope_scaling" in raw else "rope_parameters"
+    section = raw.section(key)
+    if label in section:
+        section = section.section(label)
+        theta = section.number("rope_theta", theta)
+    elif label == "main":
+        return RopeConfig(rotary, theta, adjacent=True)
+    # V4's YaRN changes neither magnitudes nor the softmax scale.
+    section.require(partial_rotary_factor=rotary / width, attention_factor=1.0, mscale=None, mscale_all_dim=None)
+    plain = section.keys | {"rope_theta": theta, "partial_rotary_factor": None}
+    rope, _ = read_rope(RawConfig({key: plain}), rotary, adjacent=True)
+    return replace(rope, magnitude=1.0)
+
+
+def _read_mixture(raw: RawConfig, hidden: int) -> MixtureConfig:
+    raw.require(scoring_func="sqrtsoftplus", topk_method="noaux_tc", norm_topk_prob=True, n_shared_experts=1, n_group=1)
+    mixture = MixtureConfig(
+        hidden=hidden,
+        width=raw.integer("moe_intermediate_size"),
+        routed=raw.integer("n_routed_experts"),
+        shared=1,
+        routing=Routing(raw.integer("num_experts_per_tok"), "sqrtsoftplus", True, raw.number("routed_scaling_factor")),
+        bias_name="gate.bias",
+        routed_names=_EXPERT_NAMES,
+        shared_names=_EXPERT_NAMES,
+        limit=raw.number("swiglu_limit"),
+    )
+    check_routing(raw, mixture)
+    return mixture
+
+
+def _read_ratios(raw: RawConfig, layers: int) -> tuple[int, ...]:
+    raw.require(compress_rates=_COMPRESSED_KINDS, compress_rate_csa=INDEXED_RATIO, compress_rate_hca=DENSE_RATIO)
+    if "layer_types" in raw:
+        return tuple(_RATIO_OF_KIND[kind] for kind in _by_layer(raw, "layer_types", list(_RATIO_OF_KIND), layers))
+    return tuple(map(int, _by_layer(raw, "compress_ratios", list(_RATIO_OF_KIND.values()), layers)))
+
+
+def _read_hashed_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
+    if "mlp_layer_types" in raw:
+        return tuple(kind == "hash_moe" for kind in _by_layer(raw, "mlp_layer_types", ["hash_moe", "moe"], layers))
+    return tuple(index < raw.integer("num_hash_layers", least=0) for index in range(layers))
+
+
+def _by_layer(raw: RawConfig, key: str, allowed: list, layers: int) -> list:
+    """Any items after the last layer's describe the drafter."""
+    values = raw.keys.get(key)
+    if not isinstance(values, list) or len(values) < layers or any(value not in allowed for value in values):
+        raw.refuse(key, f"{' or '.join(map(repr, allowed))} for each of the {layers} layers")
+    return values[:layers]
