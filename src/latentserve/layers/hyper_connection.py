@@ -49,5 +49,5 @@ class CloseStreams:
     def __init__(self, builder: Builder, name: str, config: HyperConfig) -> None:
         self.mixer = config.mixer(builder, name, writes=False)
 
-    def __call__(self, streams: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, streams: Tensor) -> Tensor:
         return read_streams(streams, self.mixer)[0]

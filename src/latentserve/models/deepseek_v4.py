@@ -1,6 +1,7 @@
 """DeepSeek V4 Flash and Pro."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
+from latentserve.errors import ConfigError
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.compressed_attention import (
     DENSE_RATIO,
@@ -18,12 +20,14 @@ from latentserve.layers.compressed_attention import (
 from latentserve.layers.hyper_connection import CloseStreams, HyperConfig, HyperConnection, open_streams
 from latentserve.layers.mixture import Mixture, MixtureConfig
 from latentserve.layers.rope import RopeConfig
-from latentserve.models.decoder import Architecture, Sizes
+from latentserve.models.decoder import Architecture, Decoder, Sizes
 from latentserve.models.deepseek import check_routing
+from latentserve.models.predictor import Predictor
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.batch import Batch, embed
 from latentserve.ops.hyper import STREAMS
+from latentserve.ops.linear import linear
 from latentserve.ops.norm import Norm
 from latentserve.ops.routing import Routing
 
@@ -46,6 +50,8 @@ class DeepSeekV4(Architecture):
     hyper: HyperConfig
     ratios: tuple[int, ...]  # by layer
     is_hashed: tuple[bool, ...]  # by layer
+    has_drafter: bool
+    drafter_variant: str | None  # the key that shows the drafter not to be the one implemented here
 
     page_size: ClassVar[int] = 256
     embedding_name: ClassVar[str] = "embed"
@@ -60,10 +66,18 @@ class DeepSeekV4(Architecture):
         return [open_streams]
 
     def layer(self, builder: Builder, index: int) -> list[Block]:
-        return self._blocks(builder, self.ratios[index], self.is_hashed[index])
+        return self.blocks(builder, self.ratios[index], self.is_hashed[index])
 
-    def exit(self, builder: Builder) -> list[Block]:
+    def exit(self, builder: Builder) -> list[Callable[[Tensor], Tensor]]:
         return [CloseStreams(builder, "hc_head", self.hyper)]
+
+    def predictor(self, builder: Builder, decoder: Decoder) -> Predictor | None:
+        if self.drafter_variant:
+            raise ConfigError(
+                f"config.json: {self.drafter_variant} describes a drafter that latentserve does not implement. "
+                "Speculate with the method 'ngram' instead, or not at all."
+            )
+        return _Predictor(self, builder / "mtp" / 0, decoder) if self.has_drafter else None
 
     def rename(self, name: str) -> str:
         for saved, published in _RENAMES:
@@ -73,7 +87,7 @@ class DeepSeekV4(Architecture):
     def unused_tensors(self) -> list[str]:
         return [r"mtp\..*"]
 
-    def _blocks(self, builder: Builder, ratio: int, hashed: bool) -> list[Block]:
+    def blocks(self, builder: Builder, ratio: int, hashed: bool) -> list[Block]:
         hidden, eps = self.sizes.hidden, self.sizes.norm_eps
         attention = CompressedAttention(builder / "attn", self.attention, ratio, builder.norm("attn_norm", hidden, eps))
         norm = builder.norm("ffn_norm", hidden, eps)
@@ -104,6 +118,33 @@ class _Experts:
         return self.mixture.mix(x, batch, residual=None, chosen=chosen)
 
 
+class _Predictor:
+    """Multi-token prediction. Its state is the four streams, before they are closed and normalised."""
+
+    def __init__(self, model: DeepSeekV4, builder: Builder, decoder: Decoder) -> None:
+        hidden, eps = model.sizes.hidden, model.sizes.norm_eps
+        self.decoder = decoder
+        self.token_norm, self.token_in = builder.norm("enorm", hidden, eps), builder.linear("e_proj", hidden, hidden)
+        self.stream_norm, self.stream_in = builder.norm("hnorm", hidden, eps), builder.linear("h_proj", hidden, hidden)
+        self.blocks = model.blocks(builder, ratio=0, hashed=False)
+        self.close, self.norm = CloseStreams(builder, "hc_head", model.hyper), builder.norm("norm", hidden, eps)
+
+    def start(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        tokens = linear(self.decoder.embed(batch.token_ids), self.token_in, norm=self.token_norm)
+        each_stream = state.view(-1, tokens.shape[1])
+        opened = open_streams(tokens, batch, cache).view_as(each_stream)
+        state = linear(each_stream, self.stream_in, norm=self.stream_norm, residual=opened).view_as(state)
+        for block in self.blocks:
+            state = block(state, batch, cache)
+        return state
+
+    def logits(self, state: Tensor) -> Tensor:
+        return self.decoder.project(self.close(state), self.norm)
+
+
 def read(raw: RawConfig) -> DeepSeekV4:
     sizes = Sizes.read(raw)
     raw.require(hc_mult=STREAMS)
@@ -116,6 +157,8 @@ def read(raw: RawConfig) -> DeepSeekV4:
         ),
         ratios=_read_ratios(raw, sizes.layers),
         is_hashed=_read_hashed_layers(raw, sizes.layers),
+        has_drafter=raw.integer("num_nextn_predict_layers", 0, least=0) > 0,
+        drafter_variant=next((key for key in raw.keys if key.startswith("dspark_")), None),
     )
 
 
