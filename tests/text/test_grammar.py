@@ -232,6 +232,29 @@ def test_the_deepest_schema_compiles():
     assert not grammars.compile(structured_grammar(Structured(json=nested(62)))).finished
 
 
+def reference_chain(length, depth):
+    def wrapped(schema, depth):
+        return {"type": "array", "items": wrapped(schema, depth - 1)} if depth else schema
+
+    links = {str(index): wrapped({"$ref": f"#/$defs/{index + 1}"}, depth) for index in range(length)}
+    return {"json": {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}}
+
+
+def rule_chain(length, depth):
+    rules = [f"a{index}: {'(' * depth}a{index + 1}{')' * depth}" for index in range(length)]
+    return {"grammar": "\n".join(["start: a0", *rules, f'a{length}: "a"'])}
+
+
+@pytest.mark.parametrize(
+    ("chain", "longest", "depth"),
+    [(reference_chain, 333, 0), (reference_chain, 18, 50), (rule_chain, 1498, 0), (rule_chain, 136, 10)],
+)
+def test_long_chains_are_refused_before_they_overflow_the_stack(chain, longest, depth):
+    assert compiler()[0].compile(structured_grammar(Structured(**chain(longest, depth)))).error is None
+    with pytest.raises(RequestError, match="too large"):
+        structured_grammar(Structured(**chain(longest + 1, depth)))
+
+
 def test_compiling_refuses_what_is_no_grammar():
     with pytest.raises(RequestError, match="cannot be enforced"):
         compiler()[0].compile("{")

@@ -5,12 +5,12 @@ from typing import Any
 
 from latentserve.errors import RequestError
 from latentserve.sampling_params import StructuredOutputsParams
+from latentserve.text.grammar_limits import MAX_REGEX_CHARACTERS, check_lark_size, check_limit
 from latentserve.text.json_input import check_json, parse_json
 from latentserve.text.lark import GrammarWriter, either, quoted, regex
 from latentserve.text.markers import END_THINK, THINK
 from latentserve.text.reply import ReplyShape
 
-MAX_SOURCE_CHARACTERS = 1 << 18  # of a regex or a grammar
 _PARAM = "structured_outputs"
 
 
@@ -54,9 +54,11 @@ def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:
         return writer.json(_schema(value, param))
     if kind == "choice":
         return writer.lark(f"start: CHOICE\nCHOICE: {either(map(quoted, value))}")
-    if not 0 < len(value) <= MAX_SOURCE_CHARACTERS:
-        raise RequestError(f"'{param}' must be a string of 1 to {MAX_SOURCE_CHARACTERS} characters.", param)
-    return writer.lark(f"start: {regex(value)}" if kind == "regex" else _as_lark(value, param))
+    if kind == "regex":
+        check_limit(len(value), MAX_REGEX_CHARACTERS, "its length", param)
+        return writer.lark(f"start: {regex(value) if value else quoted(value)}")
+    check_lark_size(value, param)
+    return writer.lark(_as_lark(value, param))
 
 
 def _schema(value: Any, param: str) -> dict[str, Any]:

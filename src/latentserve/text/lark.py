@@ -1,14 +1,15 @@
 """Writing grammars in llguidance's dialect of Lark. The library is imported only when one is written."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from latentserve.errors import RequestError
+from latentserve.text.grammar_limits import MAX_GRAMMAR_CHARACTERS, check_limit, check_schema_size
 from latentserve.text.markers import DSML, MarkerSet
 
 ANY_TEXT = "/(?s:.*)/"
-MAX_GRAMMAR_CHARACTERS = 8 << 20
 # Enough to indent. Unbounded, a model can fill its whole reply with spaces.
 _INDENTED: dict[str, Any] = {"whitespace_pattern": r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,40}"}
 _ON_ONE_LINE: dict[str, Any] = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -30,8 +31,8 @@ def either(options: Iterable[str]) -> str:
 
 def brief(message: str) -> str:
     """llguidance goes on to quote the grammar, most of which the user did not write."""
-    lines = [line.strip() for line in message.splitlines()[:4] if not line.lstrip()[:1].isdigit()]
-    return " ".join(line[:200] for line in lines if line.strip("^"))
+    lines = [line.strip() for line in message.splitlines()[:4] if not re.match(r" *\d+ \| ", line)]
+    return " ".join(line[:200] for line in lines if line.strip("^") and line != "<backtrace>")
 
 
 class GrammarWriter:
@@ -74,6 +75,7 @@ class GrammarWriter:
 
     def json(self, schema: dict[str, Any], strict: bool = True, one_line: bool = False) -> str:
         """Unless strict, what llguidance cannot enforce is skipped. On one line, no space may come first."""
+        check_schema_size(schema, self._param)
         options = (_ON_ONE_LINE if one_line else _INDENTED) | {"lenient": not strict, "coerce_one_of": not strict}
         return self._subgrammar("json_schema", schema | {"x-guidance": options})
 
@@ -101,8 +103,7 @@ class GrammarWriter:
 
     def _name(self, names: dict[str, str], prefix: str, definition: str) -> str:
         self._size += len(definition)
-        if self._size > MAX_GRAMMAR_CHARACTERS:
-            raise RequestError(f"'{self._param}' is too large to enforce. Simplify it.", self._param)
+        check_limit(self._size, MAX_GRAMMAR_CHARACTERS, "its grammar's length", self._param)
         return names.setdefault(definition, f"{prefix}{len(names)}")
 
 
