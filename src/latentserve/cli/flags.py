@@ -11,7 +11,15 @@ from latentserve.engine.keywords import UNNEEDED, notice
 from latentserve.engine.model_text import TextOptions
 from latentserve.options import DEFAULT_MODEL, EngineOptions
 
-_SHORT = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
+_SHORT = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
+    "nnodes": ["-n"],
+    "node_rank": ["-r"],
+    "quantization": ["-q"],
+}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _UNNEEDED_SWITCHES = ("trust_", "enable_", "disable_")
 

@@ -28,10 +28,10 @@ class Report(msgspec.Struct, omit_defaults=True):
     failure: str | None = None  # its last words
 
 
-Message = TypeVar("Message", Command, Report)
+Message = TypeVar("Message", bound=msgspec.Struct)
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     payload = _encoder.encode(message)
     return _LENGTH.pack(len(payload)) + payload
 

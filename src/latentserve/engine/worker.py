@@ -1,5 +1,7 @@
 """The engine process: steps the core for the server that started it. See `process.py` for the other end."""
 
+import atexit
+import ctypes
 import gc
 import json
 import os
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from latentserve.engine.core import Core
 
 STATS_INTERVAL = 0.25  # seconds; also the heartbeat
+_PR_SET_PDEATHSIG = 1
 
 
 def _start_core(options: EngineOptions) -> "Core":
@@ -33,8 +36,14 @@ def _start_core(options: EngineOptions) -> "Core":
 
 def _die_with_parent() -> None:
     """The parent holds the other end of stdin and writes nothing. This works while the core loads or hangs."""
+    if sys.platform == "linux":  # and this wakes the process if it has been paused
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
     while os.read(0, 1):
         pass
+    _end_group()
+
+
+def _end_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
@@ -65,6 +74,7 @@ def _serve(core: "Core", channel: socket.socket) -> None:
 def main(start_core: Callable[[EngineOptions], "Core"] = _start_core) -> None:
     """The arguments are the socket's descriptor, and the options as JSON."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    atexit.register(_end_group)  # the first to be registered runs last
     show_logs()
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)  # the server learns of this process's death when the socket closes
