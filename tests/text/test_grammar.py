@@ -149,6 +149,17 @@ def test_calls_as_the_model_writes_them_are_allowed(family, as_tokens):
 
 
 @EVERY_VOCABULARY
+@pytest.mark.parametrize("family", ["v4", "glm"])
+def test_a_generous_length_limit_does_not_exhaust_the_lexer(family, as_tokens):
+    tools = [tool("f", {"x": {"type": ["string", "array", "null"], "maxLength": 100_000}})]
+    prompt = prepare(family, None, as_tokens, tools=tools, chat_template_kwargs={"thinking": False})
+    grammars, tokenizer = compiler(family, as_tokens)
+    matcher, form = grammars.compile(prompt.grammar), prompt.shape.tool_format
+    for token in tokenizer.encode(form.write([("f", {"x": "null " + form.value_end[:-1]})])):
+        assert token in allowed(matcher, tokenizer.size + SPARE_IDS) and matcher.accept(token)
+
+
+@EVERY_VOCABULARY
 @pytest.mark.parametrize(
     ("params", "pattern"),
     [

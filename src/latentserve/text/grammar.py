@@ -84,15 +84,21 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def compile(self, grammar: str) -> Matcher:
-        """Blocks, without the GIL. The first call also indexes the vocabulary."""
-        from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+    def index_vocabulary(self) -> "LLTokenizer":
+        """Once only. llguidance holds the GIL for it, up to a second, so a server calls this before it serves."""
+        from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
             if self._vocabulary is None:
                 source = _Vocabulary(self._tokenizer, self._vocab_size, self._stop_ids)
                 self._vocabulary = LLTokenizer(TokenizerWrapper(source))
-        inner = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            return self._vocabulary
+
+    def compile(self, grammar: str) -> Matcher:
+        """Blocks, without the GIL."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        inner = LLMatcher(self.index_vocabulary(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         inner.compute_bitmask()  # the first mask is the dearest, and shows a grammar that nothing satisfies
         matcher = Matcher(inner, self._vocab_size, self._stop_ids)
         if matcher.error:

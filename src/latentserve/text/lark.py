@@ -10,6 +10,9 @@ from latentserve.text.grammar_limits import MAX_GRAMMAR_CHARACTERS, check_limit,
 from latentserve.text.markers import DSML, MarkerSet
 
 ANY_TEXT = "/(?s:.*)/"
+# Ends what is to be excluded. llguidance sees at once that nothing escapes "not nothing", whereas after ANY_TEXT
+# it searches every remaining length of a `maxLength` string, and runs out of fuel.
+ANYTHING = r"(~/[^\s\S]/)"
 # Enough to indent. Unbounded, a model can fill its whole reply with spaces.
 _INDENTED: dict[str, Any] = {"whitespace_pattern": r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,40}"}
 _ON_ONE_LINE: dict[str, Any] = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -64,7 +67,7 @@ class GrammarWriter:
         return f"({self.literal(text)})?" if text else ""
 
     def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
-        return self._name(self._terminals, "T", f"({text}) & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
+        return self._name(self._terminals, "T", f"({text}) & ~({ANY_TEXT} {quoted(marker)} {ANYTHING})")
 
     def text_until(self, marker: str, text: str = ANY_TEXT) -> str:
         """What matches the terminal `text` and does not spell the marker, and then the marker."""

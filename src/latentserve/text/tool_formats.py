@@ -9,7 +9,7 @@ from typing import Any
 
 from latentserve.errors import RequestError
 from latentserve.text.json_input import to_json
-from latentserve.text.lark import ANY_TEXT, GrammarWriter, check_schema, either, quoted
+from latentserve.text.lark import ANYTHING, GrammarWriter, check_schema, either, quoted
 from latentserve.text.markers import DSML
 from latentserve.text.reader import Reader, Reading, Sink
 from latentserve.text.schemas import Argument
@@ -211,8 +211,8 @@ class GlmFormat(TaggedFormat):
 
     def _unambiguous(self, raw: str, types: frozenset[str]) -> str:
         # A scalar followed by `<` is out too, or the greedy lexer would read on into the closing tag.
-        taken = [f"/({_SCALARS[kind]})(<(?s:.*))?/" for kind in sorted(types & _SCALARS.keys())]
-        taken += [f"{quoted(_BRACKETS[kind])} {ANY_TEXT}" for kind in sorted(types & _BRACKETS.keys())]
+        taken = [f'/{_SCALARS[kind]}/ ("<" {ANYTHING})?' for kind in sorted(types & _SCALARS.keys())]
+        taken += [f"{quoted(_BRACKETS[kind])} {ANYTHING}" for kind in sorted(types & _BRACKETS.keys())]
         return f"{raw} & ~{either(taken)}" if taken else raw
 
     def _read_value(self, reader: Reader, tool: Tool | None, key: str, sink: Sink) -> Reading[None]:
