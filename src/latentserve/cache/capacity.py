@@ -12,3 +12,6 @@ class Capacity:
     slots: int
     snapshots: int = 0
     has_slot_state: bool = False  # if so, a prefix can be reused only up to a snapshot
+    host_pages: int = 0
+    host_snapshots: int = 0
+    staged_pages: int = 0  # how many move to or from the host in one piece

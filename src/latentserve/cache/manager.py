@@ -16,12 +16,28 @@ SNAPSHOT_INTERVAL = 8192
 
 
 @dataclass(slots=True)
+class Moves:
+    """Pairs of a place on the device and a place in host memory."""
+
+    pages: list[tuple[int, int]] = field(default_factory=list)
+    snapshots: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Offload:
+    stashes: Moves = field(default_factory=Moves)  # to the host, read before anything else in the step
+    fetches: Moves = field(default_factory=Moves)  # from the host, complete before the step's saves
+    needed_now: bool = False  # if so, the fetches are complete before the step's restores
+
+
+@dataclass(slots=True)
 class CacheOrders:
     """What the device must do to its cache around one step."""
 
     page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page; no entry twice
     restores: list[tuple[int, int]] = field(default_factory=list)  # snapshot to slot, before the step
     saves: list[tuple[int, int]] = field(default_factory=list)  # slot to snapshot, after it
+    offload: Offload | None = None
 
 
 @dataclass(slots=True)
@@ -38,7 +54,7 @@ class Lease:
 
 class CacheManager:
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
-        self.page_size = capacity.page_size
+        self.page_size, self.slots = capacity.page_size, capacity.slots
         self._has_slot_state = capacity.has_slot_state
         self._prefix_caching = prefix_caching and (capacity.snapshots > 0 or not capacity.has_slot_state)
         self._pages = PagePool(capacity.pages)
@@ -51,6 +67,10 @@ class CacheManager:
     def usage(self) -> float:
         return 1 - self._pages.free / self._pages.size
 
+    def cached_length(self, keys: PrefixKeys, reusable: int) -> int:
+        """The tokens that `admit` would find on the device."""
+        return self._last_snapshot(keys, len(self._match(keys, reusable) or ())) * self.page_size
+
     def admit(self, keys: PrefixKeys, reusable: int) -> Lease | None:
         """A slot and the longest cached prefix within `reusable` tokens; None if the sequence must wait."""
         if not self._free_slots:
@@ -59,8 +79,7 @@ class CacheManager:
         if matched is None:
             return None
         hit = matched[: self._last_snapshot(keys, len(matched))]
-        # All of the prompt must fit, or admitting it would only preempt it again halfway.
-        if self._pages_for(len(keys.tokens)) - sum(map(self._pages.is_held, hit)) > self._pages.free:
+        if not self._fits(keys, hit):
             return None
         stops = self._snapshot_stops(len(hit) * self.page_size, len(matched) * self.page_size, len(keys.tokens))
         lease = Lease(keys, self._free_slots.pop(), len(hit) * self.page_size, stops, published=len(hit))
@@ -123,6 +142,10 @@ class CacheManager:
             pages.append(page)
         return pages
 
+    def _fits(self, keys: PrefixKeys, hit: list[int]) -> bool:
+        """All of a prompt must fit, or admitting it would only preempt it again halfway."""
+        return self._pages_for(len(keys.tokens)) - sum(map(self._pages.is_held, hit)) <= self._pages.free
+
     def _last_snapshot(self, keys: PrefixKeys, pages: int) -> int:
         while self._has_slot_state and pages and keys[pages - 1] not in self._snapshots:
             pages -= 1
@@ -138,7 +161,7 @@ class CacheManager:
 
     def _unpublished(self, lease: Lease, length: int) -> range:
         # A token that is still being drawn is not yet known, and so neither is its page's key.
-        return range(lease.published, min(length, len(lease.keys.tokens)) // self.page_size)
+        return range(lease.published, min(length, len(lease.keys.tokens) - lease.keys.lookahead) // self.page_size)
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)

@@ -1,6 +1,7 @@
 """Who holds each page, and which free pages still carry a prefix."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class PagePool:
@@ -8,6 +9,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.on_evict: Callable[[bytes, int], None] | None = None  # is told the key and the page
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # published and unheld, oldest first
@@ -29,7 +31,10 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            key = self._key_of.pop(page)
+            del self._page_of[key]
+            if self.on_evict:
+                self.on_evict(key, page)
         self._holders[page] = 1
         return page
 

@@ -1,12 +1,14 @@
 """Copies of a slot at page boundaries, from which a prefix hit restores what pages do not hold."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class SnapshotPool:
     """A snapshot is copied on a hit and never held, so the least recently used one can always be replaced."""
 
     def __init__(self, ids: range) -> None:
+        self.on_evict: Callable[[bytes, int], None] | None = None  # is told the key and the snapshot
         self._ids = ids
         self._id_of: OrderedDict[bytes, int] = OrderedDict()
 
@@ -18,9 +20,14 @@ class SnapshotPool:
         return self._id_of[key]
 
     def allocate(self, key: bytes) -> int:
-        full = len(self._id_of) == len(self._ids)
-        self._id_of[key] = self._id_of.popitem(last=False)[1] if full else self._ids[len(self._id_of)]
-        return self._id_of[key]
+        if len(self._id_of) < len(self._ids):
+            id = self._ids[len(self._id_of)]
+        else:
+            evicted, id = self._id_of.popitem(last=False)
+            if self.on_evict:
+                self.on_evict(evicted, id)
+        self._id_of[key] = id
+        return id
 
     def forget_all(self) -> None:
         self._id_of.clear()

@@ -13,14 +13,17 @@ class Cache:
     """`cache[storage]` is that declaration's tensor. Nothing is cleared: no operation reads what none has written."""
 
     def __init__(self, layout: CacheLayout, capacity: Capacity, device: torch.device) -> None:
+        self.page_size = layout.page_size
         self._tensors: dict[Storage, Tensor] = {}
-        self.paged: list[Tensor] = []  # each [pages, ...]
-        self.slotted: list[Tensor] = []  # each [slots + snapshots, ...]
+        # As bytes, because tensors of one type are copied in a single launch.
+        self.paged: list[Tensor] = []  # each [pages, bytes]
+        self.slotted: list[Tensor] = []  # each [slots + snapshots, bytes]
         for storage in layout.storages:
             paged = isinstance(storage, Paged)
             units = capacity.pages if paged else capacity.slots + capacity.snapshots
             tensor = torch.empty(units, *layout.unit_shape(storage), dtype=storage.dtype, device=device)
-            (self.paged if paged else self.slotted).append(tensor)
+            if tensor.numel():
+                (self.paged if paged else self.slotted).append(tensor.view(units, -1).view(torch.uint8))
             self._tensors[storage] = tensor.flatten(0, 1) if paged else tensor
 
     def __getitem__(self, storage: Storage) -> Tensor:
@@ -28,5 +31,5 @@ class Cache:
 
     def copy_slots(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copy (source, target) pairs of slots or snapshots, in order."""
-        for source, target in pairs:
+        for source, target in pairs if self.slotted else ():
             torch._foreach_copy_([each[target] for each in self.slotted], [each[source] for each in self.slotted])

@@ -49,25 +49,38 @@ class Grammars:
         masks = {}
         for work, sequence in zip(step.plan.work, step.sequences, strict=True) if self._matchers else ():
             if work.draws and (matcher := self._matchers.get(sequence.request.id)):
-                mask = np.zeros(-(-self._info.vocab_size // 32), np.int32)
-                matcher.fill_mask(mask)
-                masks[work.slot] = mask.tobytes()
+                masks[work.slot] = self._masks_along(matcher, sequence.drafts_in(work))
         return masks
 
     def advance(self, update: Update) -> None:
         """Move the request's grammar past the new tokens. If it cannot follow, the update becomes an error."""
         matcher = self._matchers.get(update.id)
-        if matcher is None or update.finish_reason:
+        if matcher is None:
             return
-        for token in update.token_ids:
+        for count, token in enumerate(update.token_ids[:-1] if update.finish_reason else update.token_ids, 1):
             if matcher.finished:  # reached only if the request ignores the model's stop ids
                 update.finish_reason = "stop"
-            elif not matcher.accept(token):
+            elif matcher.accept(token):
+                continue
+            else:
                 update.finish_reason = "error"
                 update.error = f"The grammar could not be followed ({matcher.error}). Simplify it."
+            update.token_ids, update.scores = update.token_ids[:count], update.scores and update.scores[:count]
+            return
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _masks_along(self, matcher: "Matcher", drafts: list[int]) -> bytes:
+        """The mask now, and after each draft. One that the grammar refuses is never drawn, so later rows are moot."""
+        masks = np.full((1 + len(drafts), -(-self._info.vocab_size // 32)), -1, np.int32)
+        matcher.fill_mask(masks[0])
+        taken = 0
+        while taken < len(drafts) and matcher.accept(drafts[taken]):
+            taken += 1
+            matcher.fill_mask(masks[taken])
+        matcher.rollback(taken)
+        return masks.tobytes()
 
     def _new_compiler(self) -> "GrammarCompiler":
         from latentserve.text.generation import stop_ids

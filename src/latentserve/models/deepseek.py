@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
+from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.feed_forward import FeedForward
 from latentserve.layers.latent_attention import LatentAttention, LatentAttentionConfig
 from latentserve.layers.mixture import Mixture, MixtureConfig
-from latentserve.models.decoder import Architecture, Sizes
+from latentserve.models.decoder import Architecture, Decoder, Sizes
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
-from latentserve.ops.norm import Norm
+from latentserve.ops.batch import Batch
+from latentserve.ops.linear import linear
+from latentserve.ops.norm import Norm, rms_norm
 from latentserve.ops.routing import Routing
 
 
@@ -31,9 +37,37 @@ class DeepSeek(Architecture):
     def attention_block(self, builder: Builder, norm: Norm) -> Block:
         return LatentAttention(builder, self.attention, norm)
 
+    def predictor(self, builder: Builder, decoder: Decoder) -> "MtpLayer | None":
+        return MtpLayer(self, builder / self.layers_name / self.sizes.layers, decoder) if self.mtp_layers else None
+
     def unused_tensors(self) -> list[str]:
         mtp = range(self.sizes.layers, self.sizes.layers + self.mtp_layers)
         return super().unused_tensors() + [rf"model\.layers\.{index}\..*" for index in mtp]
+
+
+class MtpLayer:
+    """A `Predictor` whose states are normalised hidden states. It shares the decoder's embedding and head."""
+
+    def __init__(self, architecture: DeepSeek, builder: Builder, decoder: Decoder) -> None:
+        sizes, self.decoder = architecture.sizes, decoder
+        self.token_norm, self.state_norm, self.norm = (
+            builder.norm(name, sizes.hidden, sizes.norm_eps) for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self.merge = builder.linear("eh_proj", sizes.hidden, 2 * sizes.hidden)
+        self.blocks = architecture.layer(builder, sizes.layers)
+
+    def start(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.decoder.norm)
+
+    def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        token = rms_norm(self.decoder.embed(batch.token_ids), self.token_norm)
+        x = linear(torch.cat([token, rms_norm(state, self.state_norm)], 1), self.merge)
+        for block in self.blocks:
+            x = block(x, batch, cache)
+        return rms_norm(x, self.norm)
+
+    def logits(self, state: Tensor) -> Tensor:
+        return self.decoder.project(state, None)
 
 
 def read(raw: RawConfig) -> DeepSeek:

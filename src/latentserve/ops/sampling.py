@@ -44,15 +44,18 @@ def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
 
 
 @Operation
-def draw(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState, cutoffs: Tensor | None) -> Tensor:
-    """One token a row (int32), by the Gumbel-max trick. It is also counted, and noted as its slot's last."""
+def draw(
+    logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState, cutoffs: Tensor | None, record: bool = True
+) -> Tensor:
+    """One token a row (int32), by the Gumbel-max trick. With `record` it is counted, and noted as its slot's last."""
     temperature = state.settings[slots, :1]
     scores = logits if cutoffs is None else logits.masked_fill(logits < cutoffs[:, None], -torch.inf)
     if temperature.any():
         scores = scores + temperature * _gumbel(state.seeds[slots], positions, logits.shape[1])
     tokens = scores.argmax(1).int()
-    state.last_tokens[slots] = tokens
-    state.counts[slots, tokens] += 1
+    if record:
+        state.last_tokens[slots] = tokens
+        state.counts[slots, tokens] += 1
     return tokens
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from latentserve.ops.dispatch import to_device
 from latentserve.runner.inputs import Shape, StepInputs
 
 _MOST_TOKENS = 1024
@@ -17,6 +18,30 @@ class Graph(NamedTuple):
     packed: Tensor  # its input
     hidden: Tensor  # its output, valid until any graph is replayed again
     graph: torch.cuda.CUDAGraph
+
+
+class Loaded(NamedTuple):
+    """A step whose inputs are on their way to the device."""
+
+    inputs: StepInputs
+    shape: Shape
+    packed: Tensor
+    graph: Graph | None
+
+    def columns(self) -> list[Tensor]:
+        """Each token's id, position and slot."""
+        return [self.packed[section] for section in self.shape.sections()[:3]]
+
+
+def load(inputs: StepInputs, graphs: list[Graph], device: torch.device, least_tokens: int = 0) -> Loaded:
+    """Into the smallest graph that fits, if there is one."""
+    tokens = max(inputs.shape.tokens, least_tokens)
+    graph = None if inputs.long_spans else next((each for each in graphs if each.shape.tokens >= tokens), None)
+    if graph is None:
+        shape = inputs.shape if inputs.spans else Shape(1, 1)  # an idle replica still serves the others' experts
+        return Loaded(inputs, shape, to_device(inputs.pack(shape), device), None)
+    graph.packed.copy_(torch.from_numpy(inputs.pack(graph.shape)).pin_memory(), non_blocking=True)
+    return Loaded(inputs, graph.shape, graph.packed, graph)
 
 
 def graph_shapes(most_tokens: int, most_spans: int) -> list[Shape]:

@@ -44,6 +44,10 @@ class StepInputs:
         self.long_spans = [span for span in self.spans if span.length > SHORT_SPAN]
         self.shape = Shape(tokens, len(self.spans))
 
+    @property
+    def max_context(self) -> int:
+        return max((span.end for span in self.spans), default=1)
+
     def pack(self, shape: Shape) -> np.ndarray:
         sections = shape.sections()
         packed = np.zeros(sections[-1].stop, np.int32)

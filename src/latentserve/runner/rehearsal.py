@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from latentserve.messages import Sampling
 from latentserve.ops.batch import SHORT_SPAN
-from latentserve.runner.plan import Admission, Plan, Work
+from latentserve.runner.plan import MOST_VERIFIED, Admission, Plan, Work
 from latentserve.runner.runner import Runner
 
 _EVERY_STAGE = Sampling(
@@ -15,6 +15,8 @@ _EVERY_STAGE = Sampling(
 def rehearse(runner: Runner, plans: Iterator[Plan]) -> None:
     """The runner's page table must be untouched, so that every page is page 0."""
     for plan in plans:
+        if runner.max_drafts:
+            _add_drafts(plan, runner)
         runner.forward(plan)
         runner.sample({})
 
@@ -39,6 +41,17 @@ def heaviest(runner: Runner, token_budget: int) -> Iterator[Plan]:
     work[0].targets = work[0].token_ids[:512]
     yield Plan(work, admissions)
     yield Plan(_spans(len(admissions), 1, slots))
+    if runner.max_drafts:
+        for power in range(MOST_VERIFIED.bit_length()):
+            yield Plan(_spans(min(2**power, token_budget), min(runner.max_drafts + 1, length), slots))
+
+
+def _add_drafts(plan: Plan, runner: Runner) -> None:
+    verifies = plan.tokens <= MOST_VERIFIED
+    for work in plan.work:
+        if verifies and len(work.token_ids) <= SHORT_SPAN and not work.targets:
+            work.drafts = min(len(work.token_ids) - 1, runner.max_drafts)
+        work.proposals = min(2, runner.max_drafts, runner.max_length - work.start - len(work.token_ids))
 
 
 def _spans(tokens: int, span: int, slots: int, end: int = 0) -> list[Work]:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.capacity import Capacity
+from latentserve.cache.host_memory import HostMemory
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.models.decoder import Decoder
-from latentserve.ops.batch import Span, embed
+from latentserve.ops.batch import Batch, Span, embed
 from latentserve.ops.dispatch import to_device, use_kernels
-from latentserve.runner.graphs import Graph, capture
+from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load
 from latentserve.runner.inputs import Draws, Shape, StepInputs, unpack
-from latentserve.runner.plan import Plan, StepResult, Work
+from latentserve.runner.plan import MOST_VERIFIED, Plan, StepResult, Work
 from latentserve.runner.sampler import Masks, Sampler
 from latentserve.runner.scores import PendingScores, to_host
 
@@ -27,9 +28,9 @@ SCORED_ROWS = 256
 class PendingResult:
     """A step's result while the device may still be working on it."""
 
-    slots: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # of each row that was drawn from
     token_ids: Tensor | None = None
-    score_tops: dict[int, int] = field(default_factory=dict)  # by slot, in the order of `scores`
+    score_tops: dict[int, int] = field(default_factory=dict)  # by row, in the order of `scores`
     scores: PendingScores | None = None
     prompt_scores: dict[int, list[PendingScores]] = field(default_factory=dict)
     done: torch.cuda.Event | None = None
@@ -39,14 +40,17 @@ class PendingResult:
             self.done.synchronize()
         result = StepResult()
         if self.token_ids is not None:
-            result.token_ids = {slot: [token] for slot, token in zip(self.slots, self.token_ids.tolist(), strict=True)}
+            self._read_tokens(result, self.token_ids.tolist())
         if self.scores is not None:
-            for (slot, top), scores in zip(self.score_tops.items(), self.scores.read(), strict=True):
+            for (row, top), scores in zip(self.score_tops.items(), self.scores.read(), strict=True):
                 del scores.top_ids[top:], scores.top_logprobs[top:]
-                result.scores[slot] = [scores]
+                result.scores.setdefault(self.slots[row], []).append(scores)
         for slot, pieces in self.prompt_scores.items():
             result.prompt_scores[slot] = [scores for piece in pieces for scores in piece.read()]
         return result
+
+    def _read_tokens(self, result: StepResult, token_ids: list[int]) -> None:
+        result.token_ids = {slot: [token] for slot, token in zip(self.slots, token_ids, strict=True)}
 
 
 class Runner:
@@ -64,39 +68,57 @@ class Runner:
         kernels: bool,
     ) -> None:
         self.decoder, self.capacity, self.max_length = decoder, capacity, max_length
-        self.device, self.kernels = device, kernels
+        self.device, self.kernels, self.max_drafts = device, kernels, layout.max_drafts
         self.cache = Cache(layout, capacity, device)
-        self.sampler = Sampler(capacity.slots, vocab, device)
+        with self._computing():
+            self.host = HostMemory(self.cache, capacity, device) if capacity.host_pages else None
+        self.sampler = self._new_sampler(vocab)
         # A multiple of 16, so that kernels are compiled for one kind of stride whatever the length.
         columns = -(-max_length // (16 * capacity.page_size)) * 16
         self.page_table = torch.zeros(capacity.slots, columns, dtype=torch.int32, device=device)
         self.graphs: list[Graph] = []
-        self._pending = PendingResult()
+        self._pending = self._new_pending()
         self._to_draw: tuple[Tensor, list[Work], Draws] | None = None
 
+    def graph_shapes(self, token_budget: int) -> list[Shape]:
+        slots = self.capacity.slots
+        return graph_shapes(min(max(slots, min(slots * (self.max_drafts + 1), MOST_VERIFIED)), token_budget), slots)
+
     def capture_graphs(self, shapes: list[Shape]) -> None:
+        def forward(packed: Tensor, shape: Shape) -> Tensor:
+            return self.decoder.forward(self._batch(packed, shape, [], self.max_length), self.cache)
+
         with self._computing():
-            self.graphs = capture(
-                shapes, lambda packed, shape: self._hidden(packed, shape, [], self.max_length), self.device
-            )
+            self.graphs = capture(shapes, forward, self.device)
 
     def forward(self, plan: Plan) -> None:
         with self._computing():
             self._prepare(plan)
-            inputs = StepInputs(plan.work)
-            hidden, draws = self._run(inputs)
-            self.cache.copy_slots(plan.orders.saves)
-            for work, span in zip(inputs.work, inputs.spans, strict=True):
-                if work.targets:
-                    self._pending.prompt_scores[work.slot] = self._score_prompt(hidden[span.rows], work)
-            if inputs.drawing:
-                self._to_draw = self.decoder.logits(embed(draws.rows, hidden)), inputs.drawing, draws
+            step = load(StepInputs(plan.work), self.graphs, self.device, plan.peer_tokens)
+            hidden = self._run(step)
+            if self.host:
+                self.host.land()
+            self._save(plan.orders.saves)
+            if self.decoder.is_last:
+                for work, span in zip(step.inputs.work, step.inputs.spans, strict=True):
+                    if work.targets:
+                        self._pending.prompt_scores[work.slot] = self._score_prompt(hidden[span.rows], work)
+                self._prepare_draws(step, hidden)
 
     def sample(self, masks: Masks) -> PendingResult:
         if self._to_draw is not None:
             with self._computing():
                 self._draw(*self._to_draw, masks)
-        pending, self._pending, self._to_draw = self._pending, PendingResult(), None
+        return self._close_step()
+
+    def _new_sampler(self, vocab: int) -> Sampler:
+        return Sampler(self.capacity.slots, vocab, self.device)
+
+    def _new_pending(self) -> PendingResult:
+        return PendingResult()
+
+    def _close_step(self) -> PendingResult:
+        pending, self._pending, self._to_draw = self._pending, self._new_pending(), None
         if self.device.type == "cuda":
             pending.done = torch.cuda.Event()
             pending.done.record()
@@ -113,32 +135,35 @@ class Runner:
             self.page_table[slots, indices] = pages.int()
         if plan.admissions:
             self.sampler.admit(plan.admissions)
+        if self.host and plan.orders.offload:
+            self.host.start(plan.orders.offload)
         self.cache.copy_slots(plan.orders.restores)
 
-    def _run(self, inputs: StepInputs) -> tuple[Tensor, Draws]:
-        fitting = (graph for graph in self.graphs if graph.shape.tokens >= inputs.shape.tokens)
-        graph = None if inputs.long_spans else next(fitting, None)
-        shape = inputs.shape if graph is None else graph.shape
-        if graph is None:
-            packed = to_device(inputs.pack(shape), self.device)
-            hidden = self._hidden(packed, shape, inputs.long_spans, max(span.end for span in inputs.spans))
-        else:
-            packed, hidden = graph.packed, graph.hidden
-            packed.copy_(torch.from_numpy(inputs.pack(shape)).pin_memory(), non_blocking=True)
-            graph.graph.replay()
-        return hidden, inputs.draws(packed, shape)
+    def _run(self, step: Loaded) -> Tensor:
+        if step.graph is None:
+            batch = self._batch(step.packed, step.shape, step.inputs.long_spans, step.inputs.max_context)
+            return self.decoder.forward(batch, self.cache)
+        step.graph.graph.replay()
+        return step.graph.hidden
 
-    def _hidden(self, packed: Tensor, shape: Shape, long_spans: list[Span], max_context: int) -> Tensor:
+    def _batch(self, packed: Tensor, shape: Shape, long_spans: list[Span], max_context: int) -> Batch:
         last_tokens, page_size = self.sampler.state.last_tokens, self.capacity.page_size
-        batch = unpack(packed, shape, long_spans, max_context, last_tokens, self.page_table, page_size)
-        return self.decoder.forward(batch, self.cache)
+        return unpack(packed, shape, long_spans, max_context, last_tokens, self.page_table, page_size)
+
+    def _save(self, saves: list[tuple[int, int]]) -> None:
+        self.cache.copy_slots(saves)
+
+    def _prepare_draws(self, step: Loaded, hidden: Tensor) -> None:
+        if step.inputs.drawing:
+            draws = step.inputs.draws(step.packed, step.shape)
+            self._to_draw = self.decoder.logits(embed(draws.rows, hidden)), step.inputs.drawing, draws
 
     def _score_prompt(self, hidden: Tensor, work: Work) -> list[PendingScores]:
         targets, top = to_device(work.targets, self.device), self.sampler.sampling(work.slot).prompt_logprobs or 0
         slices = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
         return [PendingScores(self.decoder.logits(rows), token_ids, top) for rows, token_ids in slices]
 
-    def _draw(self, logits: Tensor, work: list[Work], draws: Draws, masks: Masks) -> None:
+    def _draw(self, logits: Tensor, work: list[Work], draws: Draws, masks: Masks) -> Tensor:
         pending = self._pending
         pending.slots = [each.slot for each in work]
         tops = {row: self.sampler.sampling(slot).logprobs for row, slot in enumerate(pending.slots)}
@@ -149,5 +174,6 @@ class Runner:
         token_ids = self.sampler.draw(logits, work, draws.slots, draws.positions, masks)
         pending.token_ids = to_host(token_ids)
         if scored:
-            pending.score_tops = {pending.slots[row]: top for row, top in scored.items()}
+            pending.score_tops = scored
             pending.scores = PendingScores(raw_logits, token_ids[rows], max(scored.values()))
+        return token_ids

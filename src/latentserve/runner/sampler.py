@@ -11,11 +11,13 @@ from latentserve.ops.dispatch import to_device
 from latentserve.ops.sampling import IN_PROMPT, SETTINGS, SamplerState, draw, find_cutoffs, penalise
 from latentserve.runner.plan import Admission, Work
 
-Masks = dict[int, bytes]  # by slot, a bit for each token (the lowest bit of a byte first): set where it is allowed
+# By slot, a bit for each token (the lowest bit of a byte first), set where it is allowed. With drafts, the masks of the
+# slot's rows follow one another.
+Masks = dict[int, bytes]
 _LARGEST_SETTING = 1e30  # times a logit or its noise, still finite in float32
 
 
-class _Slot(NamedTuple):
+class Needs(NamedTuple):
     """Which of the sampler's optional stages a slot needs."""
 
     sampling: Sampling
@@ -33,7 +35,7 @@ class Sampler:
             last_tokens=torch.zeros(slots, dtype=torch.int32, device=device),
         )
         self._device = device
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, Needs] = {}
 
     def sampling(self, slot: int) -> Sampling:
         return self._slots[slot].sampling
@@ -47,7 +49,7 @@ class Sampler:
             sampling = each.sampling
             truncated = sampling.temperature > 0 and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
             stops_from = each.prompt_length + sampling.min_tokens
-            self._slots[each.slot] = _Slot(sampling, sampling.has_penalties, truncated, stops_from)
+            self._slots[each.slot] = Needs(sampling, sampling.has_penalties, truncated, stops_from)
             if sampling.has_penalties:
                 output = np.array(each.tokens[each.prompt_length :], np.int64)
                 counts = np.bincount(output, minlength=self.state.counts.shape[1])
@@ -56,17 +58,25 @@ class Sampler:
 
     def draw(self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks) -> Tensor:
         """One token for each row of logits, which are changed in place."""
+        return draw(logits, slots, positions, self.state, self._adjust(logits, work, slots, positions, masks))
+
+    def _adjust(
+        self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks
+    ) -> Tensor | None:
+        """Returns each row's cutoff, if any has one."""
         needs = [self._slots[each.slot] for each in work]
         self._bias(logits, needs)
         if any(slot.penalised for slot in needs):
-            penalise(logits, slots, self.state)
-        self._hold_back_stops(logits, work, needs)
+            self._penalise(logits, work, slots)
+        self._hold_back_stops(logits, work, needs, positions)
         if masks:
             self._constrain(logits, work, masks)
-        cutoffs = find_cutoffs(logits, slots, self.state) if any(slot.truncated for slot in needs) else None
-        return draw(logits, slots, positions, self.state, cutoffs)
+        return find_cutoffs(logits, slots, self.state) if any(slot.truncated for slot in needs) else None
 
-    def _bias(self, logits: Tensor, needs: list[_Slot]) -> None:
+    def _penalise(self, logits: Tensor, work: list[Work], slots: Tensor) -> None:
+        penalise(logits, slots, self.state)
+
+    def _bias(self, logits: Tensor, needs: list[Needs]) -> None:
         biases = {
             row * logits.shape[1] + token: bias
             for row, slot in enumerate(needs)
@@ -76,7 +86,7 @@ class Sampler:
             where = to_device(list(biases), self._device, torch.int64)
             logits.view(-1)[where] += to_device(list(biases.values()), self._device, torch.float32)
 
-    def _hold_back_stops(self, logits: Tensor, work: list[Work], needs: list[_Slot]) -> None:
+    def _hold_back_stops(self, logits: Tensor, work: list[Work], needs: list[Needs], positions: Tensor) -> None:
         early = [
             row * logits.shape[1] + token
             for row, (each, slot) in enumerate(zip(work, needs, strict=True))
@@ -88,7 +98,8 @@ class Sampler:
 
     def _constrain(self, logits: Tensor, work: list[Work], masks: Masks) -> None:
         rows = [row for row, each in enumerate(work) if each.slot in masks]
-        packed = np.stack([np.frombuffer(masks[work[row].slot], np.uint8) for row in rows])
+        joined = bytearray().join(masks[slot] for slot in dict.fromkeys(work[row].slot for row in rows))
+        packed = np.frombuffer(joined, np.uint8).reshape(len(rows), -1)
         bits = torch.arange(8, dtype=torch.uint8, device=self._device)
         allowed = (to_device(packed, self._device, torch.uint8)[..., None] >> bits & 1).flatten(1).bool()
         index = to_device(rows, self._device, torch.int64)

@@ -20,11 +20,15 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, token_budget: int, runs_ahead: bool) -> None:
-        """With `runs_ahead`, a sequence is scheduled again while its last token is still being drawn."""
+    def __init__(self, cache: CacheManager, token_budget: int, runs_ahead: bool, stages: int = 1) -> None:
+        """With `runs_ahead`, a sequence is scheduled again while its last token is still being drawn.
+
+        The sequences are spread over `stages` steps, so that every stage of a pipeline has one to work on.
+        """
         self.cache = cache
         self._token_budget = token_budget
         self._runs_ahead = runs_ahead
+        self._stages = stages
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._counts = EngineStats()
@@ -33,7 +37,12 @@ class Scheduler:
         return len(self._waiting) + len(self._running)
 
     def add(self, request: CoreRequest) -> None:
-        self._waiting[request.id] = Sequence(request, self.cache.page_size)
+        self._waiting[request.id] = self._new_sequence(request)
+
+    def cached_tokens(self, request: CoreRequest) -> int:
+        """The prefix hit that the request would have now."""
+        sequence = self._new_sequence(request)
+        return self.cache.cached_length(sequence.keys, sequence.reusable)
 
     def remove(self, id: int) -> None:
         """End a sequence. What steps in flight compute for it is dropped."""
@@ -44,10 +53,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         step = Step(Plan([]), [])
-        preemptions = self._counts.preemptions
-        budget = self._continue_running(step, self._token_budget)
-        if self._counts.preemptions == preemptions:
-            self._admit_waiting(step, budget)
+        self._fill(step)
         if not step.sequences:
             return None
         for sequence in step.sequences:
@@ -75,9 +81,20 @@ class Scheduler:
         running, waiting = len(self._running), len(self._waiting)
         return replace(self._counts, running=running, waiting=waiting, cache_usage=self.cache.usage)
 
-    def _continue_running(self, step: Step, budget: int) -> int:
+    def _new_sequence(self, request: CoreRequest) -> Sequence:
+        return Sequence(request, self.cache.page_size)
+
+    def _fill(self, step: Step) -> int:
+        """Returns what is left of the token budget."""
+        preemptions = self._counts.preemptions
+        most = -(-min(len(self), self.cache.slots) // self._stages)
+        budget = self._continue_running(step, self._token_budget, most)
+        return self._admit_waiting(step, budget, most) if self._counts.preemptions == preemptions else budget
+
+    def _continue_running(self, step: Step, budget: int, most: int) -> int:
         for sequence in list(self._running.values()):
-            if not budget or sequence.lease is None:  # or it, and so every younger one, has just been preempted
+            # Without a lease it, and so every younger one, has just been preempted.
+            if not budget or len(step.sequences) == most or sequence.lease is None:
                 break
             if sequence.pending and (not self._runs_ahead or sequence.length >= sequence.max_length):
                 continue
@@ -88,12 +105,12 @@ class Scheduler:
                 budget -= self._add_work(step, sequence, end)
         return budget
 
-    def _admit_waiting(self, step: Step, budget: int) -> None:
-        while budget and self._waiting:
+    def _admit_waiting(self, step: Step, budget: int, most: int) -> int:
+        while budget and self._waiting and len(step.sequences) < most:
             sequence = next(iter(self._waiting.values()))
             lease = None if sequence.pending else self.cache.admit(sequence.keys, sequence.reusable)
             if lease is None:
-                return
+                break
             request = sequence.request
             self._running[request.id] = self._waiting.pop(request.id)
             sequence.lease, sequence.computed = lease, lease.cached_length
@@ -106,6 +123,7 @@ class Scheduler:
             end = self.cache.next_stop(lease, min(sequence.length, sequence.computed + budget))
             self.cache.reserve(lease, end)  # `admit` has made sure of the room
             budget -= self._add_work(step, sequence, end)
+        return budget
 
     def _add_work(self, step: Step, sequence: Sequence, end: int) -> int:
         assert sequence.lease is not None

@@ -3,16 +3,18 @@
 from latentserve.cache.manager import Lease
 from latentserve.cache.prefix import PrefixKeys
 from latentserve.messages import CoreRequest, FinishReason, TokenScores, Update
+from latentserve.runner.plan import Work
 
 
 class Sequence:
-    def __init__(self, request: CoreRequest, page_size: int) -> None:
+    def __init__(self, request: CoreRequest, page_size: int, lookahead: int = 0) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt)
+        self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt, lookahead)
         self.lease: Lease | None = None
         self.computed = 0  # tokens that planned steps, finished or not, put in the cache
-        self.pending = 0  # tokens being drawn by steps in flight
+        self.pending = 0  # tokens being drawn by steps in flight, if they accept every draft
+        self.drafts: list[int] = []  # what a drafter expects after `tokens`
         self.cached_tokens: int | None = None  # at its first admission
         self.prompt_scores: list[TokenScores] = []
         self.finished = False
@@ -35,6 +37,10 @@ class Sequence:
     def reusable(self) -> int:
         """Tokens that may come from the prefix cache: those whose logits nobody needs."""
         return len(self.prompt_scores) if self.unscored else len(self.tokens) - 1
+
+    def drafts_in(self, work: Work) -> list[int]:
+        """The ids of the work's drafts, once the step before it has finished."""
+        return self.drafts[: work.drafts] if work.token_ids[-1] < 0 else work.token_ids[1 : 1 + work.drafts]
 
     def extend(self, token_ids: list[int], scores: list[TokenScores] | None) -> Update:
         """Append drawn tokens, up to the one that ends the sequence."""

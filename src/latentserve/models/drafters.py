@@ -1,0 +1,94 @@
+"""The networks that make drafts: the checkpoint's own prediction layer, or a second model."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from latentserve.cache.storage import Paged
+from latentserve.cache.tensors import Cache
+from latentserve.checkpoint.loader import Loader
+from latentserve.errors import ConfigError
+from latentserve.layers.builder import Builder
+from latentserve.models.decoder import Decoder
+from latentserve.models.predictor import Predictor, Predicts
+from latentserve.models.source import ModelSource
+from latentserve.ops.batch import Batch
+from latentserve.options import Speculation
+
+
+@dataclass(frozen=True)
+class Drafter:
+    network: Predictor
+    lookahead: int  # 1 if its row at a position takes in the next position's token, else 0
+    loader: Loader | None = None  # of the weights that are not in the target's checkpoint
+
+    @property
+    def own_bytes(self) -> int:
+        return self.loader.bytes if self.loader else 0
+
+    def fill(self, seed: int) -> None:
+        if self.loader:
+            self.loader.fill(seed)
+
+
+class _WholeModel:
+    """A `Predictor` that reads tokens alone, and so ignores the states that it is given."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+
+    def start(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        return self._decoder.forward(batch, cache)
+
+    def logits(self, state: Tensor) -> Tensor:
+        return self._decoder.logits(state)
+
+
+def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Drafter | None:
+    """None where no network drafts. Its storage is added to the builder's."""
+    speculation = source.options.speculation
+    if speculation is None or speculation.method == "ngram" or not decoder.is_last:
+        return None
+    if speculation.method == "draft_model":
+        return _draft_model(source, speculation, builder)
+    architecture, remedy = source.architecture, "Use the speculative method ngram or draft_model instead."
+    try:
+        layer = (
+            architecture.predictor(builder.within_replica(), decoder) if isinstance(architecture, Predicts) else None
+        )
+    except ConfigError as error:
+        raise ConfigError(f"The multi-token prediction layer cannot be used. {error} {remedy}") from None
+    if layer is None:
+        raise ConfigError(f"{source.options.model} has no multi-token prediction layer. {remedy}")
+    return Drafter(layer, lookahead=1)
+
+
+def _draft_model(target: ModelSource, speculation: Speculation, builder: Builder) -> Drafter:
+    assert speculation.model is not None
+    options = replace(
+        target.options,
+        model=speculation.model,
+        revision=speculation.revision,
+        hf_overrides=None,
+        quantization=None,
+        speculative_config=None,
+        enable_expert_metrics=False,
+    )
+    source = ModelSource(options)
+    vocab, wanted = source.architecture.sizes.vocab, target.architecture.sizes.vocab
+    if vocab != wanted:
+        raise ConfigError(
+            f"The draft model {options.model} has a vocabulary of {vocab} tokens, and the target one of {wanted}. "
+            "Choose a draft model with the target's vocabulary."
+        )
+    decoder, own = source.build(builder.device, builder.dtype)
+    if not all(isinstance(storage, Paged) for storage in own.storages):
+        raise ConfigError(
+            f"The draft model {options.model} keeps a window or a recurrent state, which cannot be rolled back over "
+            "several steps. Choose a draft model of a family other than DeepSeek V4 and Kimi Linear."
+        )
+    builder.storages.extend(own.storages)
+    return Drafter(_WholeModel(decoder), lookahead=0, loader=own.loader)

@@ -1,0 +1,105 @@
+"""Running a drafter: once over the target's step, to fill its own cache, and then once for each further draft."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.tensors import Cache
+from latentserve.models.drafters import Drafter
+from latentserve.ops.batch import Span, embed
+from latentserve.ops.dispatch import to_device
+from latentserve.ops.drafts import Frontier, resume
+from latentserve.ops.sampling import SamplerState, draw
+from latentserve.runner.graphs import Graph, Loaded, capture, load
+from latentserve.runner.inputs import Shape, StepInputs, unpack
+from latentserve.runner.plan import LAST_DRAWN, Work
+
+
+class Verified(NamedTuple):
+    rows: Tensor  # of the batch, that were drawn from
+    drawn: Tensor  # one token for each
+    last_rows: Tensor  # for each drawing sequence, the last that was kept
+
+
+def resume_step(step: Loaded, frontier: Frontier, lookahead: int) -> None:
+    token_ids, positions, _ = step.columns()
+    resume(token_ids, positions, step.packed[step.shape.sections()[3]].view(-1, 4), frontier, lookahead)
+
+
+class Proposer:
+    def __init__(
+        self, drafter: Drafter, cache: Cache, frontier: Frontier, sampler: SamplerState, page_table: Tensor
+    ) -> None:
+        self._network, self._lookahead = drafter.network, drafter.lookahead
+        self._cache, self._frontier, self._sampler, self._page_table = cache, frontier, sampler, page_table
+        self._device = page_table.device
+        self._graphs: list[Graph] = []
+        self._states = torch.empty(0)  # the graphs' input
+
+    def capture_graphs(self, targets: list[Graph], max_length: int) -> None:
+        def forward(packed: Tensor, shape: Shape) -> Tensor:
+            return self._forward(self._states[: shape.tokens], packed, shape, [], max_length)
+
+        self._states = torch.zeros_like(self._network.start(targets[-1].hidden))
+        self._graphs = capture([graph.shape for graph in targets], forward, self._device)
+
+    def propose(self, step: Loaded, hidden: Tensor, verified: Verified | None) -> None:
+        """Leave in the frontier the drafts that each `Work` asks for."""
+        states = self._follow(step, hidden, verified)
+        drawing = step.inputs.drawing
+        # Those that want the most come first, so that each round takes a prefix of the last.
+        order = sorted((i for i, each in enumerate(drawing) if each.proposals), key=lambda i: -drawing[i].proposals)
+        if not order or verified is None:
+            return
+        work = [drawing[index] for index in order]
+        states = embed(verified.last_rows.index_select(0, to_device(order, self._device)), states)
+        slots = to_device([each.slot for each in work], self._device)
+        positions = self._frontier.positions.index_select(0, slots)
+        for made in range(work[0].proposals):
+            work = [each for each in work if each.proposals > made]
+            count = len(work)
+            if made >= self._lookahead:
+                states = self._advance(work, made, states[:count])
+            drafts = self._choose(self._network.logits(states[:count]), slots[:count], positions[:count] + made)
+            self._frontier.tokens[:, 1 + made][slots[:count]] = drafts
+
+    def _choose(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """With the noise that the target will have there, so that the two agree as far as their logits do."""
+        return draw(logits, slots, positions, self._sampler, None, record=False)
+
+    def _follow(self, step: Loaded, hidden: Tensor, verified: Verified | None) -> Tensor:
+        """The same spans as the target's. The rows of rejected drafts are overwritten later, as the target's are."""
+        if step.graph is not None:
+            graph = next(each for each in self._graphs if each.shape == step.shape)
+            step = step._replace(packed=graph.packed.copy_(step.packed), graph=graph)
+        if self._lookahead:
+            token_ids, tokens = step.columns()[0], step.inputs.shape.tokens
+            if verified is None or len(verified.rows) < tokens:
+                following = [token for each in step.inputs.work for token in (*each.token_ids[1:], each.following)]
+                token_ids[:tokens] = to_device(following, self._device)
+            if verified is not None:
+                token_ids[verified.rows] = verified.drawn
+        return self._run(step, self._network.start(hidden))
+
+    def _advance(self, work: list[Work], made: int, states: Tensor) -> Tensor:
+        """Take in each sequence's newest frontier token."""
+        offset = made - self._lookahead
+        spans = [
+            Work(each.slot, each.start + len(each.token_ids) + offset, [LAST_DRAWN - made], False) for each in work
+        ]
+        step = load(StepInputs(spans), self._graphs, self._device)
+        resume_step(step, self._frontier, self._lookahead)
+        return self._run(step, states)
+
+    def _run(self, step: Loaded, states: Tensor) -> Tensor:
+        if step.graph is None:
+            return self._forward(states, step.packed, step.shape, step.inputs.long_spans, step.inputs.max_context)
+        if self._lookahead:
+            self._states[: len(states)] = states
+        step.graph.graph.replay()
+        return step.graph.hidden
+
+    def _forward(self, states: Tensor, packed: Tensor, shape: Shape, long_spans: list[Span], context: int) -> Tensor:
+        tables = self._sampler.last_tokens, self._page_table, self._cache.page_size
+        return self._network.forward(states, unpack(packed, shape, long_spans, context, *tables), self._cache)
