@@ -8,6 +8,7 @@ from latentserve.engine.executor import Executor, LocalExecutor, Pending
 from latentserve.engine.grammars import Grammars
 from latentserve.messages import CoreRequest, EngineInfo, EngineStats, Update
 from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout
 from latentserve.scheduler.scheduler import Scheduler, Step
 
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
@@ -35,7 +36,11 @@ class Core(Protocol):
 
 
 def start_core(options: EngineOptions) -> Core:
-    return EngineCore(LocalExecutor(options), options)
+    if Layout.of(options).ranks == 1:
+        return EngineCore(LocalExecutor(options), options)
+    from latentserve.engine.ranks.core import start_parallel_core
+
+    return start_parallel_core(options)
 
 
 class EngineCore:
@@ -46,10 +51,16 @@ class EngineCore:
         self.scheduler = Scheduler(cache, executor.token_budget, executor.runs_ahead)
         self._grammars = Grammars(self.info, options)
         self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._updates: list[Update] = []
+        self._counts_experts = options.enable_expert_metrics
 
     @property
     def has_work(self) -> bool:
-        return bool(len(self.scheduler) or self._in_flight or self._grammars.compiling)
+        return bool(self.load or self._in_flight)
+
+    @property
+    def load(self) -> int:
+        return len(self.scheduler) + len(self._grammars.compiling)
 
     def add(self, request: CoreRequest) -> None:
         (self.scheduler if request.grammar is None else self._grammars).add(request)
@@ -60,22 +71,31 @@ class EngineCore:
 
     def step(self) -> list[Update]:
         """Launch the next step, and only then read the oldest, so that the device never waits for the host."""
-        updates = self._collect_grammars() if self._grammars.compiling else []
-        step = self.scheduler.schedule()
-        if step is None:
-            return updates + self._finish_oldest()
-        self.executor.forward(step.plan)
+        if step := self.schedule():
+            self.executor.forward(step.plan)
+            self.sample(step)
+        return self.collect(step)
+
+    def schedule(self) -> Step | None:
+        if self._grammars.compiling:
+            self._collect_grammars()
+        return self.scheduler.schedule()
+
+    def sample(self, step: Step) -> None:
         if self.executor.runs_ahead:
-            updates += self._finish_oldest()  # the grammars need its tokens before they can mask this step's
+            self._finish_oldest()  # the grammars need its tokens before they can mask this step's
         self._in_flight.append((step, self.executor.sample(self._grammars.masks(step))))
-        if len(self._in_flight) >= self.executor.depth:
-            updates += self._finish_oldest()
+
+    def collect(self, launched: Step | None) -> list[Update]:
+        if launched is None or len(self._in_flight) >= self.executor.depth:
+            self._finish_oldest()
+        updates, self._updates = self._updates, []
         return updates
 
     def stats(self) -> EngineStats:
         stats = self.scheduler.stats()
         stats.waiting += len(self._grammars.compiling)
-        stats.expert_tokens = self.executor.expert_tokens()
+        stats.expert_tokens = self.executor.expert_tokens() if self._counts_experts else None
         return stats
 
     def reset_prefix_cache(self) -> None:
@@ -86,19 +106,19 @@ class EngineCore:
         self._in_flight.clear()
         self.executor.close()
 
-    def _collect_grammars(self) -> list[Update]:
+    def _collect_grammars(self) -> None:
         ready, failed = self._grammars.collect(0 if len(self.scheduler) or self._in_flight else _IDLE_WAIT_SECONDS)
         for request in ready:
             self.scheduler.add(request)
-        return failed
+        self._updates += failed
 
-    def _finish_oldest(self) -> list[Update]:
+    def _finish_oldest(self) -> None:
         if not self._in_flight:
-            return []
+            return
         step, pending = self._in_flight.popleft()
         updates = self.scheduler.finish(step, pending.wait())
         for update in updates:
             self._grammars.advance(update)
             if update.finish_reason:
                 self.abort(update.id)
-        return updates
+        self._updates += updates

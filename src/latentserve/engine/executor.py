@@ -9,6 +9,7 @@ import torch
 from latentserve.cache.capacity import Capacity
 from latentserve.messages import EngineInfo
 from latentserve.options import EngineOptions
+from latentserve.parallel.place import ALONE, Place
 from latentserve.runner.plan import Plan, StepResult
 from latentserve.runner.sampler import Masks
 from latentserve.runner.startup import start_runner
@@ -39,8 +40,8 @@ class Executor(Protocol):
 class LocalExecutor:
     """One device, in this process."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self._started = started = start_runner(options)
+    def __init__(self, options: EngineOptions, place: Place = ALONE) -> None:
+        self._started = started = start_runner(options, place)
         self.info, self.capacity, self.token_budget = started.info, started.runner.capacity, started.token_budget
         self.runs_ahead = started.runner.kernels if options.async_scheduling is None else options.async_scheduling
         self.depth = 2 if self.runs_ahead else 1

@@ -37,6 +37,7 @@ class Builder:
     expert_ranks: ExpertRanks | None = None  # if given, experts are dealt out whole instead of split
     count_expert_tokens: bool = False
     storages: list[Storage] = field(default_factory=list)
+    mixtures: list[str] = field(default_factory=list)  # their prefixes
     expert_counters: dict[str, Tensor] = field(default_factory=dict)  # by the layer's prefix
     prefix: str = ""
 

@@ -37,7 +37,7 @@ class GroupedAttention:
         )
         self.out = builder.output("o_proj", config.hidden, config.heads * self.width)
         self.rope = config.rope.build(builder.device)
-        self.keys_values = AttentionCache(builder, 2 * kv_heads * self.width, parts=2 * kv_heads)
+        self.keys_values = AttentionCache(builder, 2 * kv_heads * self.width, parts=2 * kv_heads, value_parts=kv_heads)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         qkv = linear(x, self.qkv, norm=self.norm).unflatten(1, (-1, self.width))

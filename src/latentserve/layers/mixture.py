@@ -53,6 +53,7 @@ class Mixture:
         down = builder.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN)
         self.experts = Experts(gate_up, down, config.limit)
 
+        builder.mixtures.append(builder.prefix)
         self.counter = None
         if builder.count_expert_tokens:
             self.counter = torch.zeros(config.routed, dtype=torch.int64, device=builder.device)

@@ -10,6 +10,7 @@ from latentserve.models.decoder import Decoder
 from latentserve.models.quantisation_dialects import read_scheme
 from latentserve.models.registry import read_architecture, read_config, text_tensors
 from latentserve.options import EngineOptions
+from latentserve.parallel.place import ALONE, Place
 
 _CACHE_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
@@ -27,13 +28,15 @@ class ModelSource:
             headers = text_tensors(read_headers(self.folder))
             self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
 
-    def build(self, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, Builder]:
+    def build(self, device: torch.device, dtype: torch.dtype, place: Place = ALONE) -> tuple[Decoder, Builder]:
         """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or draws them."""
         loader = Loader(self._headers, device, dtype, self.scheme)
         cache_dtype = _CACHE_DTYPES.get(self.options.kv_cache_dtype, dtype)
-        builder = Builder(loader, cache_dtype, count_expert_tokens=self.options.enable_expert_metrics)
-        decoder = Decoder(self.architecture, builder)
+        builder = Builder(loader, cache_dtype, place.tensor, place.stage, place.experts, self.options.enable_expert_metrics)
+        speculation = self.options.speculation
+        decoder = Decoder(self.architecture, builder, drafts=speculation is not None and speculation.method == "mtp")
         for pattern in self.architecture.unused_tensors():
             loader.ignore(pattern)
-        loader.check_all_claimed()
+        if place.is_whole:
+            loader.check_all_claimed()
         return decoder, builder

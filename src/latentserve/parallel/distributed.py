@@ -2,16 +2,23 @@
 
 import itertools
 import json
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from latentserve.errors import ConfigError
+from latentserve.options import EngineOptions
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
 from latentserve.parallel.place import Place, find_place
+
+log = logging.getLogger(__name__)
 
 # A rank may wait hours for another to download its weights. Noticing a lost rank is the job of the first process.
 PATIENCE = timedelta(hours=24)
@@ -51,20 +58,39 @@ def open_store(host: str, port: int, listener: int | None) -> dist.Store:
     return dist.TCPStore(host, port, is_master=listener is not None, timeout=PATIENCE, master_listen_fd=listener)
 
 
-def join(layout: Layout, rank: int, store: dist.Store, backend: str, device: torch.device) -> Place:
-    """Returns once every rank has called it."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=PATIENCE)
-    rounds = itertools.count()
+def join(options: EngineOptions, rank: int, store: dist.Store) -> Place:
+    """Choose this rank's GPU and form the groups. Returns once every rank has called it."""
+    layout, rounds = Layout.of(options), itertools.count()
+
+    def gather(values: Sequence[Any]) -> list[Sequence[Any]]:
+        topic = f"gather/{next(rounds)}"
+        store.set(f"{topic}/{rank}", json.dumps(values))
+        return [json.loads(store.get(f"{topic}/{other}")) for other in range(layout.ranks)]
 
     def make_group(groups: list[list[int]]) -> Group | None:
         handle, _ = dist.new_subgroups_by_enumeration(groups, timeout=PATIENCE)
         return None if handle is None else Processes(handle)
 
-    def gather(numbers: list[int]) -> list[list[int]]:
-        topic = f"gather/{next(rounds)}"
-        store.set(f"{topic}/{rank}", json.dumps(numbers))
-        return [json.loads(store.get(f"{topic}/{other}")) for other in range(layout.ranks)]
+    neighbours = layout.ranks // options.nnodes
+    gpus = torch.cuda.device_count() if options.device != "cpu" and torch.cuda.is_available() else 0
+    backend = _choose_backend([count for (count,) in gather([gpus])], neighbours)
+    if gpus:
+        torch.cuda.set_device(rank % neighbours % gpus)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=PATIENCE)
+    place = find_place(layout, rank, make_group)
+    return replace(place, gather=gather, can_capture=backend == "nccl", ranks_on_device=-(-neighbours // (gpus or 1)))
 
-    return replace(find_place(layout, rank, make_group), gather=gather, can_capture=backend == "nccl")
+
+def _choose_backend(gpus_by_rank: list[int], ranks_per_node: int) -> str:
+    fewest = min(gpus_by_rank)
+    if fewest >= ranks_per_node:
+        return "nccl"
+    if not fewest and any(gpus_by_rank):
+        raise ConfigError("Some nodes have a GPU and others have none. Check their drivers, or use device='cpu'.")
+    if fewest:
+        log.warning(
+            "%d ranks share %d GPU(s), so they talk through host memory and run without CUDA graphs. "
+            "This is for testing: it is slower than one rank for each GPU.",
+            *(ranks_per_node, fewest),
+        )
+    return "gloo"

@@ -1,7 +1,8 @@
 """One rank's place in a layout: its share of the model, and the groups that it talks to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from latentserve.errors import ConfigError
 from latentserve.parallel.experts import ExpertRanks
@@ -29,13 +30,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class Place:
-    """By default, the only rank."""
-
     tensor: Group = field(default_factory=Group)
     stage: Stage = Stage()
     experts: ExpertRanks | None = None  # only with expert parallelism
-    # For start-up: takes some numbers from every rank, and gives each of them all. So it also waits for the slowest.
-    gather: Callable[[list[int]], list[list[int]]] = lambda numbers: [numbers]
+    # For start-up: takes a few plain values from every rank, and gives each of them all. So it also waits for the slowest.
+    gather: Callable[[Sequence[Any]], list[Sequence[Any]]] = lambda values: [values]
     can_capture: bool = True  # whether the collectives can run in a CUDA graph
     ranks_on_device: int = 1
 
@@ -44,6 +43,8 @@ class Place:
         """Whether this rank reads every tensor of the checkpoint, if only in part."""
         return self.stage.count == 1 and self.experts is None
 
+
+ALONE = Place()
 
 # Takes the ranks of every group of one kind, and returns the group that this rank is in, if any.
 MakeGroup = Callable[[list[list[int]]], Group | None]

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -15,15 +17,16 @@ log = logging.getLogger(__name__)
 GIB = 2**30
 CPU_CACHE_BYTES = 4 * GIB
 SLOT_SHARE, SNAPSHOT_SHARE = 0.4, 0.25  # of the cache's memory, at most
+_SEE_PLAN = "`latentserve plan MODEL --gpus N --gpu-memory GB` shows the layouts that fit."
 
 
-def usable_bytes(device: torch.device, utilization: float) -> int:
-    """What may still be allocated. On a GPU, memory in use by anything else counts against the share."""
+def usable_bytes(device: torch.device, utilization: float, ranks: int = 1) -> int:
+    """What each of the device's ranks may still allocate. On a GPU, memory in use by anything else is not to be had."""
     if device.type != "cuda":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**62
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks if hasattr(os, "sysconf") else 2**62
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(free - GIB // 2, int(total * utilization) - torch.cuda.memory_reserved(device))
+    return min((free - GIB // 2) // ranks, int(total * utilization) // ranks - torch.cuda.memory_reserved(device))
 
 
 def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> None:
@@ -32,7 +35,7 @@ def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> N
         raise ConfigError(
             f"The model does not fit: its weights take {weight_bytes / GIB:.1f} GiB, and "
             f"{max(usable, 0) / GIB:.1f} GiB of {device.type} memory can be used. "
-            f"{remedy}, or choose a smaller or quantised model."
+            f"{remedy}, choose a smaller or quantised model, or use more GPUs. {_SEE_PLAN}"
         )
 
 
@@ -54,9 +57,16 @@ def plan_capacity(layout: CacheLayout, cache_bytes: int, max_length: int, option
     if pages < 1 or room < 0:
         raise ConfigError(
             "The model does not fit: its weights and a step's activations leave no memory for the cache. "
-            "Raise gpu_memory_utilization, or lower max_num_batched_tokens, max_num_seqs or snapshot_memory_gb."
+            "Raise gpu_memory_utilization, or lower max_num_batched_tokens, max_num_seqs or snapshot_memory_gb. "
+            + _SEE_PLAN
         )
     return Capacity(layout.page_size, pages, slots, snapshots, has_slot_state=layout.slot_bytes > 0)
+
+
+def common_capacity(capacities: Sequence[Capacity]) -> Capacity:
+    """What every rank has room for. One scheduler hands out the pages and slots of all its ranks."""
+    with_state = [each for each in capacities if each.has_slot_state] or capacities
+    return replace(with_state[0], pages=min(each.pages for each in capacities), slots=min(each.slots for each in capacities), snapshots=min(each.snapshots for each in with_state))
 
 
 def fit_length(max_length: int, capacity: Capacity, options: EngineOptions) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.util import find_spec
 
 import torch
@@ -15,7 +15,9 @@ from latentserve.messages import EngineInfo
 from latentserve.models.source import ModelSource
 from latentserve.ops.batch import SCRATCH_BYTES
 from latentserve.options import EngineOptions
+from latentserve.parallel.place import ALONE, Place
 from latentserve.runner import memory, rehearsal
+from latentserve.runner.footprint import footprint
 from latentserve.runner.graphs import graph_shapes
 from latentserve.runner.runner import Runner
 
@@ -59,9 +61,10 @@ def choose_length(options: EngineOptions, trained: int) -> int:
     return options.max_model_len or trained
 
 
-def start_runner(options: EngineOptions) -> Started:
+def start_runner(options: EngineOptions, place: Place = ALONE) -> Started:
+    """With several ranks, all take the same steps here, collectives included."""
     try:
-        return _start(options, *choose_device(options))
+        return _start(options, place, *choose_device(options))
     except torch.OutOfMemoryError:
         raise ConfigError(
             "The model does not fit: the GPU ran out of memory while starting. Free the GPU, or lower "
@@ -69,35 +72,44 @@ def start_runner(options: EngineOptions) -> Started:
         ) from None
 
 
-def _start(options: EngineOptions, device: torch.device, dtype: torch.dtype, kernels: bool) -> Started:
+def _start(options: EngineOptions, place: Place, device: torch.device, dtype: torch.dtype, kernels: bool) -> Started:
     source = ModelSource(options)
     sizes = source.architecture.sizes
     max_length = choose_length(options, sizes.max_length)
     token_budget = options.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
 
-    weight_bytes = source.build(torch.device("meta"), dtype)[1].loader.bytes
-    memory.check_weights_fit(weight_bytes, memory.usable_bytes(device, options.gpu_memory_utilization), device)
-    decoder, builder = source.build(device, dtype)
-    layout = CacheLayout(tuple(builder.storages), source.architecture.page_size)
+    def usable_bytes(utilization: float = options.gpu_memory_utilization) -> int:
+        return memory.usable_bytes(device, utilization, place.ranks_on_device)
+
+    weight_bytes = footprint(source, place, dtype).weight_bytes
+    memory.check_weights_fit(weight_bytes, usable_bytes(), device)
+    decoder, builder = source.build(device, dtype, place)
+    layout = CacheLayout(tuple(builder.storages), source.architecture.page_size, options.max_drafts)
+
+    def agree_on_capacity(cache_bytes: int) -> Capacity:
+        own = memory.plan_capacity(layout, cache_bytes, max_length, options)
+        return memory.common_capacity([Capacity(*each) for each in place.gather(astuple(own))])
 
     def new_runner(capacity: Capacity, length: int) -> Runner:
         return Runner(decoder, layout, capacity, vocab=sizes.vocab, max_length=length, device=device, kernels=kernels)
 
     if device.type == "cuda":
-        slots = memory.plan_capacity(layout, memory.usable_bytes(device, 1), max_length, options).slots
+        slots = agree_on_capacity(usable_bytes(1)).slots
         trial = new_runner(Capacity(layout.page_size, 1, slots), max_length)
         _fill_while_compiling(lambda: builder.loader.fill(options.seed), trial, token_budget)
         working_bytes = _working_bytes(trial, token_budget)
         del trial
-        cache_bytes = memory.usable_bytes(device, options.gpu_memory_utilization) - working_bytes
+        cache_bytes = usable_bytes() - working_bytes
     else:
         builder.loader.fill(options.seed)
-        cache_bytes = min(memory.CPU_CACHE_BYTES, (memory.usable_bytes(device, 1) - weight_bytes) // 2)
+        cache_bytes = min(memory.CPU_CACHE_BYTES, (usable_bytes() - weight_bytes) // 2)
 
-    capacity = memory.plan_capacity(layout, cache_bytes, max_length, options)
+    capacity = agree_on_capacity(cache_bytes)
     runner = new_runner(capacity, memory.fit_length(max_length, capacity, options))
-    if kernels and not options.enforce_eager:
+    if kernels and place.can_capture and not options.enforce_eager:
         runner.capture_graphs(graph_shapes(min(capacity.slots, token_budget), capacity.slots))
+    if place.experts:
+        place.experts.fixed_sizes = False  # the graphs keep theirs
     for counter in builder.expert_counters.values():
         counter.zero_()
     info = EngineInfo(

@@ -1,0 +1,63 @@
+"""What a layout asks of each rank, found by building the model from its config without allocating anything."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+
+from latentserve.cache.storage import CacheLayout
+from latentserve.errors import ConfigError
+from latentserve.models.source import ModelSource
+from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout, layouts_of
+from latentserve.parallel.place import Place, find_place
+
+META = torch.device("meta")
+_MOST_SUGGESTIONS = 6
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one rank."""
+
+    weight_bytes: int
+    cache: CacheLayout
+    mixtures: int
+
+
+def footprint(source: ModelSource, place: Place, dtype: torch.dtype) -> Footprint:
+    _, builder = source.build(META, dtype, place)
+    cache = CacheLayout(tuple(builder.storages), source.architecture.page_size, source.options.max_drafts)
+    return Footprint(builder.loader.bytes, cache, len(builder.mixtures))
+
+
+def stage_footprints(source: ModelSource, layout: Layout, dtype: torch.dtype) -> list[Footprint]:
+    """Raises a `ConfigError` if the layout does not divide the model."""
+    shard = min(1, layout.tensor - 1)  # shards are alike, but the first begins on every block's boundary
+    ranks = [layout.rank(stage, 0, shard) for stage in range(layout.pipeline)]
+    stages = [footprint(source, find_place(layout, rank), dtype) for rank in ranks]
+    if layout.expert and not any(stage.mixtures for stage in stages):
+        raise ConfigError("The model has no experts for enable_expert_parallel to deal out.")
+    return stages
+
+
+def check_layout(options: EngineOptions, layout: Layout) -> None:
+    """First the layout against the config, and only then, after any download, the checkpoint as a whole."""
+    config = ModelSource(replace(options, load_format="dummy"))
+    if problem := _problem(config, layout):
+        if own_fault := _problem(config, Layout()):
+            raise ConfigError(own_fault)
+        working = islice((each for each in layouts_of(layout.ranks) if not _problem(config, each)), _MOST_SUGGESTIONS)
+        raise ConfigError(
+            f"{problem} With {layout.ranks} ranks, use one of: {'; '.join(map(str, working))}. "
+            "`latentserve plan` shows all that work, and which of them fit."
+        )
+    ModelSource(options).build(META, torch.bfloat16)
+
+
+def _problem(source: ModelSource, layout: Layout) -> str | None:
+    try:
+        stage_footprints(source, layout, torch.bfloat16)
+    except ConfigError as error:
+        return str(error)
+    return None
