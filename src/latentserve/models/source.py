@@ -32,7 +32,9 @@ class ModelSource:
         """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or draws them."""
         loader = Loader(self._headers, device, dtype, self.scheme)
         cache_dtype = _CACHE_DTYPES.get(self.options.kv_cache_dtype, dtype)
-        builder = Builder(loader, cache_dtype, place.tensor, place.stage, place.experts, self.options.enable_expert_metrics)
+        builder = Builder(
+            loader, cache_dtype, place.tensor, place.stage, place.experts, self.options.enable_expert_metrics
+        )
         speculation = self.options.speculation
         decoder = Decoder(self.architecture, builder, drafts=speculation is not None and speculation.method == "mtp")
         for pattern in self.architecture.unused_tensors():

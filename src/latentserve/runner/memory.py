@@ -66,7 +66,12 @@ def plan_capacity(layout: CacheLayout, cache_bytes: int, max_length: int, option
 def common_capacity(capacities: Sequence[Capacity]) -> Capacity:
     """What every rank has room for. One scheduler hands out the pages and slots of all its ranks."""
     with_state = [each for each in capacities if each.has_slot_state] or capacities
-    return replace(with_state[0], pages=min(each.pages for each in capacities), slots=min(each.slots for each in capacities), snapshots=min(each.snapshots for each in with_state))
+    return replace(
+        with_state[0],
+        pages=min(each.pages for each in capacities),
+        slots=min(each.slots for each in capacities),
+        snapshots=min(each.snapshots for each in with_state),
+    )
 
 
 def fit_length(max_length: int, capacity: Capacity, options: EngineOptions) -> int:

@@ -23,6 +23,7 @@ from latentserve.runner.runner import Runner
 
 log = logging.getLogger(__name__)
 
+GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 8192, 512
 # Beyond the measured peak: scratch for long contexts, the graphs' pool, and the allocator's fragments.
 UNMEASURED_BYTES = 3 * SCRATCH_BYTES
 
@@ -76,7 +77,7 @@ def _start(options: EngineOptions, place: Place, device: torch.device, dtype: to
     source = ModelSource(options)
     sizes = source.architecture.sizes
     max_length = choose_length(options, sizes.max_length)
-    token_budget = options.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
+    token_budget = options.max_num_batched_tokens or (GPU_TOKEN_BUDGET if device.type == "cuda" else CPU_TOKEN_BUDGET)
 
     def usable_bytes(utilization: float = options.gpu_memory_utilization) -> int:
         return memory.usable_bytes(device, utilization, place.ranks_on_device)

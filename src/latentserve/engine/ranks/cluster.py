@@ -75,7 +75,9 @@ class Cluster:
             with suppress(TimeoutError):
                 return answer.result(_TICK_SECONDS)
             waited += _TICK_SECONDS
-        hung = EngineError(f"A step has not ended after {waited} s, so a rank has hung. Check the GPUs and their links.")
+        hung = EngineError(
+            f"A step has not ended after {waited} s, so a rank has hung. Check the GPUs and their links."
+        )
         self.end(hung)
         raise hung
 

@@ -128,7 +128,9 @@ def run_node(options: EngineOptions) -> None:
 def _hear(line: socket.socket) -> Notice:
     notice = receive_one(line, Notice)
     if notice is None:
-        raise EngineError("The connection to node 0 is lost. Check that machine and its log, and start all nodes again.")
+        raise EngineError(
+            "The connection to node 0 is lost. Check that machine and its log, and start all nodes again."
+        )
     if notice.failure is not None:
         raise EngineError(notice.failure)
     return notice
