@@ -33,7 +33,7 @@ class Place:
     tensor: Group = field(default_factory=Group)
     stage: Stage = Stage()
     experts: ExpertRanks | None = None  # only with expert parallelism
-    # For start-up: takes a few plain values from every rank, and gives each of them all. So it also waits for the slowest.
+    # For start-up: takes a few plain values from every rank, and gives each of them all. It waits for the slowest.
     gather: Callable[[Sequence[Any]], list[Sequence[Any]]] = lambda values: [values]
     can_capture: bool = True  # whether the collectives can run in a CUDA graph
     ranks_on_device: int = 1
