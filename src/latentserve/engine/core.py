@@ -3,13 +3,13 @@
 from collections import deque
 from typing import Protocol
 
-from latentserve.cache.manager import CacheManager
 from latentserve.engine.executor import Executor, LocalExecutor, Pending
 from latentserve.engine.grammars import Grammars
 from latentserve.messages import CoreRequest, EngineInfo, EngineStats, Update
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.scheduler.scheduler import Scheduler, Step
+from latentserve.scheduler.choice import new_scheduler
+from latentserve.scheduler.scheduler import Step
 
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
 
@@ -47,8 +47,7 @@ class EngineCore:
     def __init__(self, executor: Executor, options: EngineOptions) -> None:
         self.info = executor.info
         self.executor = executor
-        cache = CacheManager(executor.capacity, options.enable_prefix_caching)
-        self.scheduler = Scheduler(cache, executor.token_budget, executor.runs_ahead)
+        self.scheduler = new_scheduler(executor.capacity, executor.token_budget, executor.runs_ahead, options)
         self._grammars = Grammars(self.info, options)
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._updates: list[Update] = []

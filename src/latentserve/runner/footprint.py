@@ -1,42 +1,26 @@
 """What a layout asks of each rank, found by building the model from its config without allocating anything."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
 import torch
 
-from latentserve.cache.storage import CacheLayout
 from latentserve.errors import ConfigError
+from latentserve.models.assembly import META, Assembly, assemble
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout, layouts_of
-from latentserve.parallel.place import Place, find_place
+from latentserve.parallel.place import find_place
 
-META = torch.device("meta")
 _MOST_SUGGESTIONS = 6
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Of one rank."""
-
-    weight_bytes: int
-    cache: CacheLayout
-    mixtures: int
-
-
-def footprint(source: ModelSource, place: Place, dtype: torch.dtype) -> Footprint:
-    _, builder = source.build(META, dtype, place)
-    cache = CacheLayout(tuple(builder.storages), source.architecture.page_size, source.options.max_drafts)
-    return Footprint(builder.loader.bytes, cache, len(builder.mixtures))
-
-
-def stage_footprints(source: ModelSource, layout: Layout, dtype: torch.dtype) -> list[Footprint]:
-    """Raises a `ConfigError` if the layout does not divide the model."""
+def sketch_stages(source: ModelSource, layout: Layout, dtype: torch.dtype) -> list[Assembly]:
+    """One rank of each stage. Raises a `ConfigError` if the layout does not divide the model."""
     shard = min(1, layout.tensor - 1)  # shards are alike, but the first begins on every block's boundary
     ranks = [layout.rank(stage, 0, shard) for stage in range(layout.pipeline)]
-    stages = [footprint(source, find_place(layout, rank), dtype) for rank in ranks]
-    if layout.expert and not any(stage.mixtures for stage in stages):
+    stages = [assemble(source, META, dtype, find_place(layout, rank)) for rank in ranks]
+    if layout.expert and not any(stage.builder.mixtures for stage in stages):
         raise ConfigError("The model has no experts for enable_expert_parallel to deal out.")
     return stages
 
@@ -57,7 +41,7 @@ def check_layout(options: EngineOptions, layout: Layout) -> None:
 
 def _problem(source: ModelSource, layout: Layout) -> str | None:
     try:
-        stage_footprints(source, layout, torch.bfloat16)
+        sketch_stages(source, layout, torch.bfloat16)
     except ConfigError as error:
         return str(error)
     return None

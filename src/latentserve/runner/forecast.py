@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from latentserve.errors import ConfigError
+from latentserve.models.assembly import Assembly
 from latentserve.models.source import ModelSource
 from latentserve.parallel.layout import Layout
 from latentserve.runner import memory
-from latentserve.runner.footprint import Footprint, stage_footprints
-from latentserve.runner.startup import GPU_TOKEN_BUDGET, UNMEASURED_BYTES, choose_length
+from latentserve.runner.footprint import sketch_stages
+from latentserve.runner.startup import GPU_TOKEN_BUDGET, choose_length
 
 # Start-up measures a step's peak. These stand in for that measurement.
 _HIDDEN_COPIES = 24  # of each token's hidden state, most of them the outputs of its experts
@@ -28,19 +29,21 @@ class Forecast:
 
 def forecast(source: ModelSource, layout: Layout, gpu_bytes: int, dtype: torch.dtype) -> Forecast:
     """Raises a `ConfigError` if the layout does not divide the model."""
-    stages = stage_footprints(source, layout, dtype)
+    stages = sketch_stages(source, layout, dtype)
     tokens = _cache_tokens(source, layout, stages, gpu_bytes, dtype)
     return Forecast(max(stage.weight_bytes for stage in stages), tokens, _exchanged(source, layout, stages, dtype))
 
 
 def _cache_tokens(
-    source: ModelSource, layout: Layout, stages: list[Footprint], gpu_bytes: int, dtype: torch.dtype
+    source: ModelSource, layout: Layout, stages: list[Assembly], gpu_bytes: int, dtype: torch.dtype
 ) -> int:
     options, sizes = source.options, source.architecture.sizes
     max_length = choose_length(options, sizes.max_length)
     copies = _HIDDEN_COPIES + _EXCHANGE_COPIES * layout.data * layout.exchanges_tokens
     working = copies * (options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * sizes.hidden * dtype.itemsize
-    working += _LOGIT_COPIES * options.max_num_seqs * sizes.vocab * 4 + UNMEASURED_BYTES
+    working += _LOGIT_COPIES * options.max_num_seqs * sizes.vocab * 4 + memory.unmeasured_bytes(
+        stages[0].cache, options
+    )
     room = min(int(gpu_bytes * options.gpu_memory_utilization), gpu_bytes - _RUNTIME_BYTES) - working
     try:
         each = [memory.plan_capacity(stage.cache, room - stage.weight_bytes, max_length, options) for stage in stages]
@@ -51,12 +54,12 @@ def _cache_tokens(
     return tokens if tokens >= (options.max_model_len or 0) else 0
 
 
-def _exchanged(source: ModelSource, layout: Layout, stages: list[Footprint], dtype: torch.dtype) -> int:
+def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtype: torch.dtype) -> int:
     """In a graph, and with ring algorithms: an all-reduce among n ranks sends its data 2 (n - 1) times."""
     sizes, others = source.architecture.sizes, layout.tensor - 1
     row = sizes.hidden * dtype.itemsize
     shape, stream_dtype = source.architecture.stream(dtype)
     within_stages = (2 * sizes.layers + 1) * 2 * others * row + others * sizes.vocab * 4
     between_stages = (layout.pipeline - 1) * layout.tensor * math.prod(shape) * stream_dtype.itemsize
-    to_experts = sum(stage.mixtures for stage in stages) * layout.tensor * (layout.data - 1) * 2 * row
+    to_experts = sum(len(stage.builder.mixtures) for stage in stages) * layout.tensor * (layout.data - 1) * 2 * row
     return within_stages + between_stages + to_experts * layout.exchanges_tokens

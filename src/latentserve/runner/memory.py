@@ -3,13 +3,15 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields
 
 import torch
 
 from latentserve.cache.capacity import Capacity
+from latentserve.cache.host_memory import staging_bytes
 from latentserve.cache.storage import CacheLayout
 from latentserve.errors import ConfigError
+from latentserve.ops.batch import SCRATCH_BYTES
 from latentserve.options import EngineOptions
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,11 @@ def usable_bytes(device: torch.device, utilization: float, ranks: int = 1) -> in
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return min((free - GIB // 2) // ranks, int(total * utilization) // ranks - torch.cuda.memory_reserved(device))
+
+
+def unmeasured_bytes(layout: CacheLayout, options: EngineOptions) -> int:
+    """Beyond a step's measured peak: scratch for long contexts, the graphs' pool, and the allocator's fragments."""
+    return 3 * SCRATCH_BYTES + (staging_bytes(layout) if options.kv_offloading_size else 0)
 
 
 def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> None:
@@ -65,13 +72,10 @@ def plan_capacity(layout: CacheLayout, cache_bytes: int, max_length: int, option
 
 def common_capacity(capacities: Sequence[Capacity]) -> Capacity:
     """What every rank has room for. One scheduler hands out the pages and slots of all its ranks."""
-    with_state = [each for each in capacities if each.has_slot_state] or capacities
-    return replace(
-        with_state[0],
-        pages=min(each.pages for each in capacities),
-        slots=min(each.slots for each in capacities),
-        snapshots=min(each.snapshots for each in with_state),
-    )
+    least = {field.name: min(getattr(each, field.name) for each in capacities) for field in fields(Capacity)}
+    if with_state := [each for each in capacities if each.has_slot_state]:  # a stage without it sets no limit
+        least |= {"has_slot_state": True, "snapshots": min(each.snapshots for each in with_state)}
+    return Capacity(**least)
 
 
 def fit_length(max_length: int, capacity: Capacity, options: EngineOptions) -> int:

@@ -3,29 +3,27 @@
 import logging
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from latentserve.cache.capacity import Capacity
-from latentserve.cache.storage import CacheLayout
+from latentserve.cache.host_memory import add_host_tier
 from latentserve.errors import ConfigError
 from latentserve.messages import EngineInfo
+from latentserve.models.assembly import META, assemble
 from latentserve.models.source import ModelSource
-from latentserve.ops.batch import SCRATCH_BYTES
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
 from latentserve.runner import memory, rehearsal
-from latentserve.runner.footprint import footprint
-from latentserve.runner.graphs import graph_shapes
 from latentserve.runner.runner import Runner
+from latentserve.runner.speculation import SpeculativeRunner
 
 log = logging.getLogger(__name__)
 
 GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 8192, 512
-# Beyond the measured peak: scratch for long contexts, the graphs' pool, and the allocator's fragments.
-UNMEASURED_BYTES = 3 * SCRATCH_BYTES
 
 
 @dataclass
@@ -65,7 +63,7 @@ def choose_length(options: EngineOptions, trained: int) -> int:
 def start_runner(options: EngineOptions, place: Place = ALONE) -> Started:
     """With several ranks, all take the same steps here, collectives included."""
     try:
-        return _start(options, place, *choose_device(options))
+        return _Startup(options, place).run()
     except torch.OutOfMemoryError:
         raise ConfigError(
             "The model does not fit: the GPU ran out of memory while starting. Free the GPU, or lower "
@@ -73,63 +71,90 @@ def start_runner(options: EngineOptions, place: Place = ALONE) -> Started:
         ) from None
 
 
-def _start(options: EngineOptions, place: Place, device: torch.device, dtype: torch.dtype, kernels: bool) -> Started:
-    source = ModelSource(options)
-    sizes = source.architecture.sizes
-    max_length = choose_length(options, sizes.max_length)
-    token_budget = options.max_num_batched_tokens or (GPU_TOKEN_BUDGET if device.type == "cuda" else CPU_TOKEN_BUDGET)
+class _Startup:
+    def __init__(self, options: EngineOptions, place: Place) -> None:
+        self.options, self.place = options, place
+        self.device, self.dtype, self.kernels = choose_device(options)
+        self.source = source = ModelSource(options)
+        self.max_length = choose_length(options, source.architecture.sizes.max_length)
+        default_budget = GPU_TOKEN_BUDGET if self.device.type == "cuda" else CPU_TOKEN_BUDGET
+        self.token_budget = options.max_num_batched_tokens or default_budget
+        memory.check_weights_fit(assemble(source, META, self.dtype, place).weight_bytes, self._usable(), self.device)
+        self.model = assemble(source, self.device, self.dtype, place)
 
-    def usable_bytes(utilization: float = options.gpu_memory_utilization) -> int:
-        return memory.usable_bytes(device, utilization, place.ranks_on_device)
+    def run(self) -> Started:
+        cache_bytes = self._load_on_gpu() if self.device.type == "cuda" else self._load_on_cpu()
+        capacity = self._capacity(cache_bytes)
+        if self.options.kv_offloading_size:
+            host_bytes = int(self.options.kv_offloading_size * memory.GIB) // self.options.ranks
+            capacity = self._agree(add_host_tier(capacity, self.model.cache, host_bytes))
+        runner = self._new_runner(capacity, memory.fit_length(self.max_length, capacity, self.options))
+        if self.kernels and self.place.can_capture and not self.options.enforce_eager:
+            runner.capture_graphs(runner.graph_shapes(self.token_budget))
+        if self.place.experts:
+            self.place.experts.fixed_sizes = False  # the graphs keep theirs
+        counters = self.model.builder.expert_counters
+        for counter in counters.values():
+            counter.zero_()
+        return Started(runner, self._describe(runner), self.token_budget, counters)
 
-    weight_bytes = footprint(source, place, dtype).weight_bytes
-    memory.check_weights_fit(weight_bytes, usable_bytes(), device)
-    decoder, builder = source.build(device, dtype, place)
-    layout = CacheLayout(tuple(builder.storages), source.architecture.page_size, options.max_drafts)
+    def _load_on_cpu(self) -> int:
+        """Returns the bytes that are left for the cache."""
+        self.model.fill(self.options.seed)
+        return min(memory.CPU_CACHE_BYTES, (self._usable() - self.model.weight_bytes) // 2)
 
-    def agree_on_capacity(cache_bytes: int) -> Capacity:
-        own = memory.plan_capacity(layout, cache_bytes, max_length, options)
-        return memory.common_capacity([Capacity(*each) for each in place.gather(astuple(own))])
-
-    def new_runner(capacity: Capacity, length: int) -> Runner:
-        return Runner(decoder, layout, capacity, vocab=sizes.vocab, max_length=length, device=device, kernels=kernels)
-
-    if device.type == "cuda":
-        slots = agree_on_capacity(usable_bytes(1)).slots
-        trial = new_runner(Capacity(layout.page_size, 1, slots), max_length)
-        _fill_while_compiling(lambda: builder.loader.fill(options.seed), trial, token_budget)
-        working_bytes = _working_bytes(trial, token_budget)
+    def _load_on_gpu(self) -> int:
+        """A trial runner with one page compiles the kernels, and then shows what a step needs."""
+        slots = self._capacity(self._usable(utilization=1)).slots
+        trial = self._new_runner(Capacity(self.model.cache.page_size, 1, slots), self.max_length)
+        _fill_while_compiling(lambda: self.model.fill(self.options.seed), trial, self.token_budget)
+        working_bytes = _working_bytes(trial, self.token_budget)
         del trial
-        cache_bytes = usable_bytes() - working_bytes
-    else:
-        builder.loader.fill(options.seed)
-        cache_bytes = min(memory.CPU_CACHE_BYTES, (usable_bytes() - weight_bytes) // 2)
+        return self._usable() - working_bytes - memory.unmeasured_bytes(self.model.cache, self.options)
 
-    capacity = agree_on_capacity(cache_bytes)
-    runner = new_runner(capacity, memory.fit_length(max_length, capacity, options))
-    if kernels and place.can_capture and not options.enforce_eager:
-        runner.capture_graphs(graph_shapes(min(capacity.slots, token_budget), capacity.slots))
-    if place.experts:
-        place.experts.fixed_sizes = False  # the graphs keep theirs
-    for counter in builder.expert_counters.values():
-        counter.zero_()
-    info = EngineInfo(
-        folder=str(source.folder),
-        model_type=source.raw.keys["model_type"],
-        vocab_size=sizes.vocab,
-        max_model_len=runner.max_length,
-        cache_tokens=capacity.pages * capacity.page_size,
-        cache_bytes_per_token=layout.page_bytes / layout.page_size,
-        weight_bytes=weight_bytes,
-        device=device.type,
-        dtype=str(dtype).removeprefix("torch."),
-    )
-    log.info(
-        "%s in %s on %s: %.2f GiB of weights; a cache of %d tokens and %d snapshots for up to %d sequences.",
-        *(info.model_type, info.dtype, device, weight_bytes / memory.GIB),
-        *(info.cache_tokens, capacity.snapshots, capacity.slots),
-    )
-    return Started(runner, info, token_budget, builder.expert_counters)
+    def _usable(self, utilization: float | None = None) -> int:
+        utilization = utilization or self.options.gpu_memory_utilization
+        return memory.usable_bytes(self.device, utilization, self.place.ranks_on_device)
+
+    def _capacity(self, cache_bytes: int) -> Capacity:
+        return self._agree(memory.plan_capacity(self.model.cache, cache_bytes, self.max_length, self.options))
+
+    def _agree(self, own: Capacity) -> Capacity:
+        return memory.common_capacity([Capacity(*each) for each in self.place.gather(astuple(own))])
+
+    def _new_runner(self, capacity: Capacity, length: int) -> Runner:
+        model, vocab = self.model, self.source.architecture.sizes.vocab
+        speculates = self.options.speculation and model.decoder.is_last
+        kind = partial(SpeculativeRunner, drafter=model.drafter) if speculates else Runner
+        return kind(
+            model.decoder,
+            model.cache,
+            capacity,
+            vocab=vocab,
+            max_length=length,
+            device=self.device,
+            kernels=self.kernels,
+        )
+
+    def _describe(self, runner: Runner) -> EngineInfo:
+        capacity = runner.capacity
+        info = EngineInfo(
+            folder=str(self.source.folder),
+            model_type=self.source.raw.keys["model_type"],
+            vocab_size=self.source.architecture.sizes.vocab,
+            max_model_len=runner.max_length,
+            cache_tokens=capacity.pages * capacity.page_size,
+            cache_bytes_per_token=self.model.cache.page_bytes / capacity.page_size,
+            weight_bytes=self.model.weight_bytes,
+            device=self.device.type,
+            dtype=str(self.dtype).removeprefix("torch."),
+        )
+        log.info(
+            "%s in %s on %s: %.2f GiB of weights; a cache of %d tokens and %d snapshots for up to %d sequences.",
+            *(info.model_type, info.dtype, self.device, info.weight_bytes / memory.GIB),
+            *(info.cache_tokens, capacity.snapshots, capacity.slots),
+        )
+        return info
 
 
 def _fill_while_compiling(fill: Callable[[], None], trial: Runner, token_budget: int) -> None:
@@ -150,4 +175,4 @@ def _working_bytes(trial: Runner, token_budget: int) -> int:
     rehearsal.rehearse(trial, rehearsal.heaviest(trial, token_budget))
     torch.cuda.synchronize()
     tables = trial.sampler.state.counts.nbytes + trial.page_table.nbytes
-    return torch.cuda.max_memory_allocated() - before + tables + UNMEASURED_BYTES
+    return torch.cuda.max_memory_allocated() - before + tables

@@ -1,0 +1,38 @@
+"""All that one rank holds of a model: its layers, and any drafter."""
+
+from dataclasses import dataclass
+
+import torch
+
+from latentserve.cache.storage import CacheLayout
+from latentserve.layers.builder import Builder
+from latentserve.models.decoder import Decoder
+from latentserve.models.drafters import Drafter, build_drafter
+from latentserve.models.source import ModelSource
+from latentserve.parallel.place import Place
+
+META = torch.device("meta")  # checks and counts, and allocates nothing
+
+
+@dataclass(frozen=True)
+class Assembly:
+    decoder: Decoder
+    drafter: Drafter | None
+    builder: Builder
+    cache: CacheLayout
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.builder.loader.bytes + (self.drafter.own_bytes if self.drafter else 0)
+
+    def fill(self, seed: int) -> None:
+        self.builder.loader.fill(seed)
+        if self.drafter:
+            self.drafter.fill(seed)
+
+
+def assemble(source: ModelSource, device: torch.device, dtype: torch.dtype, place: Place) -> Assembly:
+    decoder, builder = source.build(device, dtype, place)
+    drafter = build_drafter(source, decoder, builder)
+    cache = CacheLayout(tuple(builder.storages), source.architecture.page_size, source.options.max_drafts)
+    return Assembly(decoder, drafter, builder, cache)
