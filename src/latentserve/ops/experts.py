@@ -15,6 +15,7 @@ class Experts(NamedTuple):
     gate_up: Weight  # [number * 2 * width, hidden]: each expert's gate rows, then its up rows
     down: Weight  # [number * hidden, width]
     limit: float | None = None  # see `swiglu`
+    shared: int = 0  # a hint for prefetching: each token's last choices are this many last experts
 
     @property
     def number(self) -> int:

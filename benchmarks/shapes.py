@@ -1,0 +1,115 @@
+"""The published models' shapes, as configs for dummy weights.
+
+python -m benchmarks.shapes deepseek-v2-lite FOLDER [--layers N]
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+Config = dict[str, Any]
+
+
+def _yarn(factor: float, length: int = 4096, beta_fast: float = 32, **magnitudes: float) -> Config:
+    stretch = {"factor": factor, "original_max_position_embeddings": length, "beta_fast": beta_fast, "beta_slow": 1}
+    return {"type": "yarn"} | stretch | magnitudes
+
+
+def _sizes(model_type: str, vocab: int, hidden: int, layers: int, heads: int, length: int, eps: float) -> Config:
+    sizes = {"model_type": model_type, "vocab_size": vocab, "hidden_size": hidden, "num_hidden_layers": layers}
+    return sizes | {"num_attention_heads": heads, "max_position_embeddings": length, "rms_norm_eps": eps}
+
+
+def _latent(heads: int, q_rank: int | None, nope: int = 128, value: int = 128) -> Config:
+    ranks = {"num_key_value_heads": heads, "q_lora_rank": q_rank, "kv_lora_rank": 512}
+    return ranks | {"qk_nope_head_dim": nope, "qk_rope_head_dim": 64, "v_head_dim": value}
+
+
+def _experts(routed: int, shared: int, chosen: int, width: int, scale: float, groups: int = 1, best: int = 1) -> Config:
+    counts = {"n_routed_experts": routed, "n_shared_experts": shared, "num_experts_per_tok": chosen}
+    routing = {"routed_scaling_factor": scale, "n_group": groups, "topk_group": best}
+    return counts | routing | {"moe_intermediate_size": width, "norm_topk_prob": True, "topk_method": "noaux_tc"}
+
+
+def _dense(layers: int, width: int) -> Config:
+    return {"first_k_dense_replace": layers, "intermediate_size": width}
+
+
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_FP8_POWERS = {"quantization_config": _FP8 | {"scale_fmt": "ue8m0"}}
+_V2 = {"norm_topk_prob": False, "rope_theta": 10000, "rope_scaling": _yarn(40, mscale=0.707, mscale_all_dim=0.707)}
+_GLM = {"rope_theta": 1000000, "num_nextn_predict_layers": 1}
+_KIMI_LATENT_LAYERS = [4, 8, 12, 16, 20, 24, 27]
+
+SHAPES: dict[str, Config] = {
+    "smollm2-135m": _sizes("llama", 49152, 576, 30, 9, 8192, 1e-5)
+    | {"num_key_value_heads": 3, "intermediate_size": 1536, "rope_theta": 100000, "tie_word_embeddings": True},
+    "deepseek-v2-lite": _sizes("deepseek_v2", 102400, 2048, 27, 16, 163840, 1e-6)
+    | (_latent(16, None) | _experts(64, 2, 6, 1408, 1.0) | _dense(1, 10944) | _V2 | {"topk_method": "greedy"}),
+    "deepseek-v2": _sizes("deepseek_v2", 102400, 5120, 60, 128, 163840, 1e-6)
+    | (_latent(128, 1536) | _experts(160, 2, 6, 1536, 16.0, 8, 3) | _dense(1, 12288) | _V2)
+    | {"topk_method": "group_limited_greedy"},
+    "deepseek-v3": _sizes("deepseek_v3", 129280, 7168, 61, 128, 163840, 1e-6)
+    | (_latent(128, 1536) | _experts(256, 1, 8, 2048, 2.5, 8, 4) | _dense(3, 18432) | {"quantization_config": _FP8})
+    | {"rope_theta": 10000, "rope_scaling": _yarn(40, mscale=1.0, mscale_all_dim=1.0), "num_nextn_predict_layers": 1},
+    "kimi-k2": _sizes("kimi_k2", 163840, 7168, 61, 64, 131072, 1e-6)
+    | (_latent(64, 1536) | _experts(384, 1, 8, 2048, 2.827) | _dense(1, 18432) | {"quantization_config": _FP8})
+    | {"rope_theta": 50000, "rope_scaling": _yarn(32, beta_fast=1, mscale=1.0, mscale_all_dim=1.0)},
+    "moonlight-16b": _sizes("deepseek_v3", 163840, 2048, 27, 16, 8192, 1e-5)
+    | (_latent(16, None) | _experts(64, 2, 6, 1408, 2.446) | _dense(1, 11264) | {"rope_theta": 50000}),
+    "glm-4.7-flash": _sizes("glm4_moe_lite", 154880, 2048, 47, 20, 202752, 1e-5)
+    | (_latent(20, 768, 192, 256) | _experts(64, 1, 4, 1536, 1.8) | _dense(1, 10240) | _GLM),
+    "glm-5": _sizes("glm_moe_dsa", 154880, 6144, 78, 64, 202752, 1e-5)
+    | (_latent(64, 2048, 192, 256) | _experts(256, 1, 8, 2048, 2.5) | _dense(3, 12288) | _GLM)
+    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "indexer_rope_interleave": True},
+    "kimi-linear-48b": _sizes("kimi_linear", 163840, 2304, 27, 32, 1048576, 1e-5)
+    | (_latent(32, None) | _dense(1, 9216) | {"model_max_length": 1048576, "mla_use_nope": True})
+    | {"num_experts": 256, "num_shared_experts": 1, "num_experts_per_token": 8, "moe_intermediate_size": 1024}
+    | {"routed_scaling_factor": 2.446, "moe_renormalize": True, "num_expert_group": 1, "topk_group": 1}
+    | {
+        "linear_attn_config": {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
+        | {"full_attn_layers": _KIMI_LATENT_LAYERS}
+        | {"kda_layers": [layer for layer in range(1, 28) if layer not in _KIMI_LATENT_LAYERS]}
+    },
+    "deepseek-v4-flash": _sizes("deepseek_v4", 129280, 4096, 43, 64, 1048576, 1e-6)
+    | {key: value for key, value in _experts(256, 1, 6, 2048, 1.5).items() if "group" not in key}
+    | {"scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0, "num_hash_layers": 3, "expert_dtype": "fp4"}
+    | {"num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1024, "sliding_window": 128}
+    | {"o_groups": 8, "o_lora_rank": 1024, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
+    | {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0]}
+    | {"rope_theta": 10000, "compress_rope_theta": 160000, "rope_scaling": _yarn(16, 65536)}
+    | (_FP8_POWERS | {"num_nextn_predict_layers": 1}),
+}
+SHAPES["deepseek-v3.2"] = SHAPES["deepseek-v3"] | _FP8_POWERS | {"model_type": "deepseek_v32"}
+SHAPES["deepseek-v3.2"] |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+
+
+def shape(name: str, layers: int | None = None) -> Config:
+    """The model's config, or that of its first layers."""
+    config: Config = json.loads(json.dumps(SHAPES[name]))
+    if layers:
+        config["num_hidden_layers"] = layers
+        if "compress_ratios" in config:
+            config["compress_ratios"] = [*config["compress_ratios"][:layers], 0]
+        for key in ("kda_layers", "full_attn_layers") if "linear_attn_config" in config else ():
+            config["linear_attn_config"][key] = [n for n in config["linear_attn_config"][key] if n <= layers]
+    return config
+
+
+def write_shape(name: str, layers: int | None = None, folder: Path | None = None) -> str:
+    """A folder to load with `load_format="dummy"` and `skip_tokenizer_init=True`."""
+    folder = folder or Path(tempfile.mkdtemp(prefix=name))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(shape(name, layers), indent=2))
+    return str(folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=sorted(SHAPES))
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--layers", type=int)
+    args = parser.parse_args()
+    print(write_shape(args.name, args.layers, args.folder))

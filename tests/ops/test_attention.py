@@ -1,0 +1,151 @@
+import pytest
+import torch
+
+from latentserve.layers.rope import RopeConfig
+from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.grouped_attention import grouped_attention, rotate_and_store
+from latentserve.ops.latent_attention import absorbed_attention, expanded_attention, store_and_absorb
+from tests.support.batches import make_batch, pages_needed
+from tests.support.kernels import (
+    DEVICE,
+    DTYPE,
+    ON_GPU,
+    TOLERANCE,
+    assert_close,
+    padded,
+    rand,
+    random_norm,
+    random_weight,
+)
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+RANK, ROTARY = (512, 64) if ON_GPU else (64, 16)
+CACHE_DTYPES = pytest.mark.parametrize("dtype", [DTYPE, torch.float8_e4m3fn, torch.int8], ids=["plain", "fp8", "int8"])
+# heads, nope, value: DeepSeek's and GLM's proportions
+HEADS = [(16, 128, 128), (20, 192, 256), (128, 128, 128)] if ON_GPU else [(2, 16, 16), (3, 48, 32)]
+MIXED = [(70, 1), (0, 1), (63, 3), (0, 40), (100, 150)]
+
+
+def empty_cache(pages, widths, dtype):
+    """NaN wherever the type has one."""
+    values = torch.empty(pages * 64, sum(widths), dtype=dtype, device=DEVICE)
+    return CacheRows(values, torch.empty(pages * 64, len(widths), device=DEVICE) if dtype.itemsize == 1 else None)
+
+
+def filled_cache(batch, pages, widths, dtype=DTYPE):
+    cache = empty_cache(pages, widths, dtype)
+    for span in batch.host_spans():
+        cache.write(batch.context_rows(span), [rand(span.end, width) for width in widths])
+    return cache
+
+
+def assert_same_rows_written(got, want, rows, widths):
+    rows = rows[rows >= 0]
+    tolerance = TOLERANCE if got.scales is None else 3e-2  # a value on an eight-bit boundary may round either way
+    assert_close(*(cache.read(rows, widths, torch.float32) for cache in (got, want)), tolerance)
+    untouched = torch.ones(len(got.values), dtype=torch.bool, device=DEVICE).index_fill(0, rows, False)
+    assert torch.equal(got.values.view(torch.uint8)[untouched], want.values.view(torch.uint8)[untouched])
+
+
+@CACHE_DTYPES
+@pytest.mark.parametrize("pairing", ["adjacent", "halves", None])
+def test_store_and_absorb_writes_nothing_for_padding(dtype, pairing):
+    spans, (heads, nope, value) = [(0, 1), (127, 1), (60, 16)], HEADS[1]
+    batch, norm = make_batch(spans, DEVICE, padding=2), random_norm(RANK)
+    rope = pairing and RopeConfig(ROTARY, 1e4, pairing == "adjacent", magnitude=1.1).build(DEVICE)
+    q, kv, kv_up = (
+        rand(20, heads, nope + ROTARY),
+        padded(rand(20, RANK + ROTARY)),
+        random_weight(heads * (nope + value), RANK),
+    )
+    queries, caches = (
+        (padded(q), q.clone()),
+        [empty_cache(pages_needed(spans), [RANK, ROTARY], dtype) for _ in range(2)],
+    )
+    got = store_and_absorb.kernel(queries[0], kv, norm, rope, kv_up, caches[0], batch, 19)
+    assert_close(got, store_and_absorb.reference(queries[1], kv, norm, rope, kv_up, caches[1], batch, 19))
+    assert_close(*queries)
+    assert_same_rows_written(*caches, batch.cache_rows, [RANK, ROTARY])
+
+
+def check_absorbed(spans, heads, dtype=DTYPE, padding=0, first_page=0):
+    batch = make_batch(spans, DEVICE, padding=padding, first_page=first_page)
+    cache = filled_cache(batch, first_page + pages_needed(spans), [RANK, ROTARY], dtype)
+    q_latent, q_rotary = rand(batch.num_short_tokens, heads, RANK), padded(rand(batch.num_short_tokens, heads, ROTARY))
+    arguments = q_latent, q_rotary, cache, batch, 2 * RANK**-0.5
+    assert_close(absorbed_attention.kernel(*arguments), absorbed_attention.reference(*arguments))
+
+
+@pytest.mark.parametrize("heads", [16, 20, 128] if ON_GPU else [3, 20, 70])
+@pytest.mark.parametrize("spans", [[(0, 1)], [(9000 if ON_GPU else 300, 1)], MIXED], ids=["first", "long", "mixed"])
+def test_absorbed_attention(heads, spans):
+    check_absorbed(spans, heads)
+
+
+@CACHE_DTYPES
+def test_absorbed_attention_with_padding(dtype):
+    check_absorbed([(0, 1), (190, 2), (63, 1)], 4, dtype, padding=4)
+
+
+@pytest.mark.gpu
+def test_absorbed_attention_of_many_uneven_contexts():
+    check_absorbed([(length, 1) for length in torch.randint(900, (299,)).tolist()] + [(40000, 1)], 16, padding=20)
+
+
+def test_merging_empty_pieces_changes_nothing():
+    from latentserve.ops.kernels.absorbed_attention import merge
+
+    partial, log_sums = rand(5, 2, RANK), torch.full((5, 2), -torch.inf, device=DEVICE)
+    log_sums[2] = -3.0
+    out = merge(partial, log_sums, torch.tensor([[0, 3], [3, 2]], dtype=torch.int32, device=DEVICE))
+    assert torch.equal(out[0], partial[2]) and not out[1].any()
+
+
+def check_expanded(spans, heads, nope, value, dtype=DTYPE, first_page=0):
+    batch = make_batch(spans, DEVICE, first_page=first_page)
+    cache = filled_cache(batch, first_page + pages_needed(spans), [RANK, ROTARY], dtype)
+    q, kv_up = padded(rand(len(batch.positions), heads, nope + ROTARY)), random_weight(heads * (nope + value), RANK)
+    got, want = (q.new_empty(len(q), heads, value) for _ in range(2))
+    expanded_attention.kernel(q, kv_up, cache, batch, nope**-0.5, got)
+    expanded_attention.reference(q, kv_up, cache, batch, nope**-0.5, want)
+    assert_close(got[batch.num_short_tokens :], want[batch.num_short_tokens :])
+    assert got[: batch.num_short_tokens].isnan().all()
+
+
+@pytest.mark.parametrize(("heads", "nope", "value"), HEADS)
+def test_expanded_attention_of_fresh_and_cached_prompts(heads, nope, value):
+    check_expanded(MIXED, heads, nope, value)
+
+
+@CACHE_DTYPES
+def test_expanded_attention_in_several_passes(monkeypatch, dtype):
+    monkeypatch.setattr("latentserve.ops.kernels.expanded_attention.SCRATCH_BYTES", 1)
+    check_expanded([(0, 17), (200, 140)], *HEADS[0], dtype)
+
+
+@pytest.mark.gpu
+def test_pages_past_element_2_to_the_31():
+    first_page = 2**31 // (64 * (RANK + ROTARY)) + 1
+    check_absorbed(MIXED, 16, first_page=first_page)
+    check_expanded(MIXED, *HEADS[0], first_page=first_page)
+    batch, (heads, nope, value) = make_batch([(3, 1)], DEVICE, first_page=first_page), HEADS[0]
+    cache, kv = empty_cache(first_page + 1, [RANK, ROTARY], DTYPE), rand(1, RANK + ROTARY)
+    kv_up = random_weight(heads * (nope + value), RANK)
+    store_and_absorb.kernel(rand(1, heads, nope + ROTARY), kv, random_norm(RANK), None, kv_up, cache, batch, 1)
+    assert torch.equal(cache.values[batch.cache_rows, RANK:], kv[:, RANK:])
+
+
+@CACHE_DTYPES
+@pytest.mark.parametrize(("spans", "padding", "width"), [(MIXED, 0, 64), ([(0, 1), (127, 9)], 2, 48)])
+def test_grouped_attention(dtype, spans, padding, width):
+    batch, widths = make_batch(spans, DEVICE, padding=padding), [width] * 4
+    want = filled_cache(batch, pages_needed(spans), widths, dtype)
+    got = CacheRows(*(None if tensor is None else tensor.clone() for tensor in want))
+    qkv, rope = rand(len(batch.positions), 6 + 4, width), RopeConfig(width, 1e4, False).build(DEVICE)
+    view = padded(qkv)
+    rotate_and_store.kernel(view, 6, rope, got, batch)
+    rotate_and_store.reference(qkv, 6, rope, want, batch)
+    assert_close(view[:, :6], qkv[:, :6])
+    assert_same_rows_written(got, want, batch.cache_rows, widths)
+    arguments = view[:, :6], want, batch, width**-0.5
+    assert_close(grouped_attention.kernel(*arguments), grouped_attention.reference(*arguments))

@@ -1,0 +1,108 @@
+"""Compiling kernels for cards that are not there.
+
+A test calls `assert_compiles(function, capability, *arguments)`. The function, which stands at the top level of its
+test module, then runs in a process that believes it has that card, with the meta device as its default, and with
+every launch turned into a compilation. To see registers and spills:
+
+    python -m tests.support.offline tests/ops/test_compile.py latent_model 90 '["deepseek-v2-lite"]'
+"""
+
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+# capability: multiprocessors and shared memory of an A100, an L40 and an H100
+CARDS = {80: (108, 166912), 89: (142, 101376), 90: (132, 232448)}
+every_card = pytest.mark.parametrize("capability", CARDS)
+
+
+def assert_compiles(function, capability, *arguments):
+    pytest.importorskip("triton")
+    command = [function.__code__.co_filename, function.__name__, str(capability), json.dumps(arguments), "--quiet"]
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.support.offline", *command],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
+
+
+def rehearse_model(config, slots=64, token_budget=2048, **options):
+    """Every kernel variant that an engine would compile at start-up for this config."""
+    from latentserve.cache.capacity import Capacity
+    from latentserve.cache.storage import CacheLayout
+    from latentserve.models.source import ModelSource
+    from latentserve.options import EngineOptions
+    from latentserve.runner import rehearsal
+    from latentserve.runner.runner import Runner
+
+    with tempfile.TemporaryDirectory() as folder, torch.device("cpu"):
+        Path(folder, "config.json").write_text(json.dumps(config))
+        source, meta = ModelSource(EngineOptions(folder, load_format="dummy", **options)), torch.device("meta")
+        decoder, builder = source.build(meta, torch.bfloat16)
+        sizes, layout = source.architecture.sizes, CacheLayout(tuple(builder.storages), source.architecture.page_size)
+        capacity, length = Capacity(layout.page_size, 1, slots), min(sizes.max_length, 32768)
+        runner = Runner(decoder, layout, capacity, vocab=sizes.vocab, max_length=length, device=meta, kernels=True)
+        real_to = torch.Tensor.to
+
+        def to(tensor, *args, **kwargs):  # results cannot leave the meta device
+            return tensor if tensor.is_meta and args[:1] == ("cpu",) else real_to(tensor, *args, **kwargs)
+
+        with mock.patch.object(torch.Tensor, "to", to):
+            rehearsal.rehearse(runner, rehearsal.every_variant(runner, token_budget))
+
+
+def _pretend(capability):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    properties = dict(zip(("multiprocessor_count", "max_shared_mem"), CARDS[capability], strict=True))
+    fake = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    driver.set_active(fake)
+
+
+def _resources(kernel):
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        report = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return re.search(r"REG:\d+ STACK:\d+", report)[0] + (" wgmma" if "wgmma" in kernel.asm["ptx"] else "")
+
+
+def main(path, name, capability, arguments="[]", quiet=None):
+    _pretend(int(capability))
+    from latentserve.ops.dispatch import use_kernels
+    from latentserve.ops.kernels.launch import card, compiling
+
+    function = runpy.run_path(path)[name]
+    with compiling(load=False) as launches, launches.diverted(), use_kernels(), torch.device("meta"):
+        function(*json.loads(arguments))
+    assert launches.kernels, "no kernel was launched"
+    for kernel in launches.kernels.values():
+        constants = [value for value in kernel.src.constants.values() if isinstance(value, int)]
+        usage = "" if quiet else _resources(kernel)
+        print(kernel.name, constants, f"warps {kernel.metadata.num_warps} shared {kernel.metadata.shared} {usage}")
+    too_large = [kernel.name for kernel in launches.kernels.values() if kernel.metadata.shared > card().shared_memory]
+    assert not too_large, f"more than {card().shared_memory} bytes of shared memory: {too_large}"
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
