@@ -38,7 +38,7 @@ MERGED_COLUMNS = 128
 
 @triton.jit
 def _accumulate(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     q: tl.tensor,
     q_rotary: tl.tensor,
     scale: tl.tensor,

@@ -42,7 +42,7 @@ def _copy(buffer: gl.shared_memory_descriptor, starts: gl.tensor, real: gl.tenso
 
 
 @gluon.jit
-def _locate(tile: gl.tensor, first: tuple, second: tuple) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def _locate(tile: gl.tensor, first: gl.tuple, second: gl.tuple) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The tile's cache, its list of rows, and how many rows remain from there on. A source is (cache, list, count)."""
     first_tiles = gl.cdiv(first[2], TILE)
     early = tile < first_tiles
@@ -52,7 +52,7 @@ def _locate(tile: gl.tensor, first: tuple, second: tuple) -> tuple[gl.tensor, gl
 
 
 @gluon.jit
-def _list(tile: gl.tensor, first: tuple, second: tuple) -> gl.tensor:
+def _list(tile: gl.tensor, first: gl.tuple, second: gl.tuple) -> gl.tensor:
     _, rows, remaining = _locate(tile, first, second)
     places = gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
     return gl.load(rows + places, places < remaining, -1)
@@ -61,8 +61,8 @@ def _list(tile: gl.tensor, first: tuple, second: tuple) -> gl.tensor:
 @gluon.jit
 def _gather(
     tile: gl.tensor,
-    first: tuple,
-    second: tuple,
+    first: gl.tuple,
+    second: gl.tuple,
     rows: gl.tensor,
     keys: gl.shared_memory_descriptor,
     rotary: gl.shared_memory_descriptor,
