@@ -21,7 +21,7 @@ class SparseDeepSeek(deepseek.DeepSeek):
 
 
 def read(raw: RawConfig) -> SparseDeepSeek:
-    _refuse_shared_selections(raw)
+    _refuse_later_variants(raw)
     _require_all(raw, "layer_types", "deepseek_sparse_attention")
     dense = deepseek.read(raw)
     adjacent = raw.flag("indexer_rope_interleave", raw.keys["model_type"] == "glm_moe_dsa")
@@ -36,9 +36,9 @@ def read(raw: RawConfig) -> SparseDeepSeek:
     return SparseDeepSeek(**vars(dense), indexer=indexer)
 
 
-def _refuse_shared_selections(raw: RawConfig) -> None:
-    """In later GLM models, some layers reuse an earlier layer's selection."""
-    raw.require(index_topk_freq=1, index_share_for_mtp_iteration=False)
+def _refuse_later_variants(raw: RawConfig) -> None:
+    """In later GLM models, layers reuse an earlier selection, or keys are pooled."""
+    raw.require(index_topk_freq=1, index_kpool=1, index_share_for_mtp_iteration=False)
     _require_all(raw, "indexer_types", "full")
     _require_all(raw, "index_topk_pattern", "F" if isinstance(raw.keys.get("index_topk_pattern"), str) else "full")
 

@@ -163,7 +163,16 @@ def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: 
     if scores.stride(1) != 1 or scores.stride(0) % 4:
         scores = scores.new_empty(count, cdiv(entries, 16) * 16)[:, :entries].copy_(scores)
     maxima = scores.new_empty(count, cdiv(chunks * CHUNK.value // 3, 16) * 16, dtype=torch.int32)
-    levels = scores, scores.stride(0), maxima, maxima.stride(0), chunks, batch.positions, batch.token_slots, tokens.start
+    levels = (
+        scores,
+        scores.stride(0),
+        maxima,
+        maxima.stride(0),
+        chunks,
+        batch.positions,
+        batch.token_slots,
+        tokens.start,
+    )
     if entries > 4 * kept:
         launch(_maxima, (count, chunks), *levels, ratio, kept, early=True)
     launch(

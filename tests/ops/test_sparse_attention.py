@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from latentserve.ops.sparse_attention import Selection, sparse_attention
+from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
+from tests.support.sparse import any_card, listed, random_cache  # noqa: F401
+
+WIDTH, ROTARY = (512, 64) if ON_GPU else (32, 16)
+on_every_card = pytest.mark.usefixtures("any_card")
+both_forms = pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
+
+
+def source(counts, widths, dtype=DTYPE, first_row=0):
+    """Overlapping ranges of one list, in a cache whose other rows are NaN."""
+    rows = (first_row + 1 + torch.randperm(2 * max(counts) + 9, device=DEVICE)[: max(counts) + 9]).int()
+    ranges = torch.tensor([(9, 0), *((token % 9, count) for token, count in enumerate(counts))], device=DEVICE).int()
+    return random_cache(first_row + 2 * len(rows), widths, dtype, rows), Selection(rows, ranges).tokens(slice(1, None))
+
+
+def assert_kernel_matches(*arguments, decode):
+    got = sparse_attention.kernel(*arguments, decode=decode)
+    assert_close(got, sparse_attention.reference(*arguments))
+    assert got.equal(sparse_attention.kernel(*arguments, decode=decode))
+
+
+def test_reference_is_one_softmax_whose_sink_takes_weight():
+    q, sinks = rand(2, 3, WIDTH, dtype=torch.float32), rand(3, dtype=torch.float32)
+    sources = [source([4, 0], [WIDTH]), source([3, 0], [WIDTH])]
+    rows = torch.cat([cache.values[listed(selection)[0]] for cache, selection in sources]).float()
+    weights = (q[0] @ rows.T * 0.1).exp()
+    want = weights @ rows / (weights.sum(1) + sinks.exp())[:, None]
+    assert_close(sparse_attention.reference(q, None, sources, 0.1, sinks), torch.stack([want, want * 0]), 1e-5)
+
+
+@on_every_card
+@both_forms
+@pytest.mark.parametrize("heads", [4, 128 if ON_GPU else 40])
+def test_latent_rows(heads, decode, poisoned_memory):
+    counts = [200, 0] if decode else [1, 64, 0, 65, 200]
+    q = rand(heads, len(counts), WIDTH).transpose(0, 1)
+    sources = [source(counts, [WIDTH, ROTARY])]
+    assert_kernel_matches(q, padded(rand(len(counts), heads, ROTARY)), sources, 0.1, decode=decode)
+
+
+@on_every_card
+@both_forms
+def test_two_sources_and_sinks(decode, poisoned_memory):
+    heads = 64 if ON_GPU else 4
+    for counts in ([(70, 130)], [(0, 0), (5, 0), (0, 5), (128, 64)]):
+        sources = [source(each, [WIDTH]) for each in zip(*counts, strict=True)]
+        sinks = 3 * rand(heads, dtype=torch.float32)
+        assert_kernel_matches(rand(len(counts), heads, WIDTH), None, sources, 0.1, sinks, decode=decode)
+
+
+@on_every_card
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_eight_bit_rows(dtype, poisoned_memory):
+    sources = [source([100, 3], [WIDTH, ROTARY], dtype)]
+    assert_kernel_matches(rand(2, 4, WIDTH), rand(2, 4, ROTARY), sources, 0.1, decode=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+def test_published_sizes_past_element_2_31(tokens, poisoned_memory):
+    sources = [source([2048 - token for token in range(tokens)], [512, 64], first_row=2**31 // 576)]
+    assert_kernel_matches(rand(tokens, 128, 512), rand(tokens, 128, 64), sources, 0.135, decode=True)

@@ -1,0 +1,39 @@
+"""What the tests of the indexer and of sparse attention share."""
+
+import pytest
+import torch
+
+from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.kernels import launch
+from tests.support.kernels import DEVICE, rand
+
+
+@pytest.fixture(params=[90, 89, 80], ids="sm_{}".format)
+def any_card(request, monkeypatch):
+    """The kernels take the paths that they would take on this card."""
+    real = launch.card()
+    if request.param > real.capability:
+        pytest.skip("needs a newer GPU")
+    memory = min(real.shared_memory, {90: 232448, 89: 101376, 80: 166912}[request.param])
+    for module in ("e4m3", "index", "sparse_attention", "sparse_attention_hopper"):
+        pretended = real._replace(capability=request.param, shared_memory=memory)
+        monkeypatch.setattr(f"latentserve.ops.kernels.{module}.card", lambda card=pretended: card)
+
+
+def empty_cache(rows, widths, dtype):
+    """Full of NaN."""
+    values = torch.empty(rows, sum(widths), dtype=dtype, device=DEVICE)
+    values.view(torch.uint8).fill_(255)
+    return CacheRows(values, torch.full((rows, len(widths)), torch.nan, device=DEVICE) if dtype.itemsize == 1 else None)
+
+
+def random_cache(rows, widths, dtype, written):
+    """Only the rows `written` hold numbers."""
+    cache = empty_cache(rows, widths, dtype)
+    cache.write(written.long(), [rand(len(written), width) for width in widths])
+    return cache
+
+
+def listed(selection):
+    rows = selection.rows.tolist()
+    return [rows[first : first + count] for first, count in selection.ranges.tolist()]
