@@ -1,0 +1,71 @@
+"""Time the kernels of sparse attention at DeepSeek V3.2's shape: python -m benchmarks.sparse_kernels"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench_cudagraph
+
+from latentserve.ops.batch import Batch
+from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.index import IndexQueries, index_scores
+from latentserve.ops.sparse_attention import Selection, sparse_attention
+from latentserve.ops.top_k import top_k
+from latentserve.runner.inputs import StepInputs, unpack
+from latentserve.runner.plan import Work
+
+HEADS, RANK, ROTARY, INDEX_HEADS, INDEX_WIDTH, KEPT, PAGE = 128, 512, 64, 64, 128, 2048, 64
+COPIES = 8  # of a cache, over which decode calls take turns so that it does not stay in L2
+
+Call = Callable[[], object]
+
+
+def draw(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16).to(dtype)
+
+
+def attention(tokens: int, context: int, decode: bool) -> Call:
+    """Every token reads its own random rows, in no order."""
+    q, caches = draw(tokens, HEADS, RANK + ROTARY), draw(COPIES if decode else 1, context, RANK + ROTARY)
+    ranges = torch.stack([torch.arange(tokens) * KEPT, torch.full((tokens,), KEPT)], 1).int()
+    selection = Selection(torch.rand(tokens, context).topk(KEPT).indices.int().flatten(), ranges)
+    sources = itertools.cycle([(CacheRows(cache), selection)] for cache in caches)
+    return lambda: sparse_attention.kernel(q[..., :RANK], q[..., RANK:], next(sources), 0.07, decode=decode)
+
+
+def last_tokens(tokens: int, context: int) -> Batch:
+    step = StepInputs([Work(0, context - tokens, [0] * tokens, False)])
+    packed, pages = torch.tensor(step.pack(step.shape)), torch.randperm(context // PAGE).int()[None]
+    return unpack(packed, step.shape, step.long_spans, context, pages[0], pages, PAGE)
+
+
+def scoring(tokens: int, context: int) -> Call:
+    batch, out, fp8 = last_tokens(tokens, context), torch.empty(tokens, context), torch.float8_e4m3fn
+    queries = IndexQueries(draw(tokens, INDEX_HEADS, INDEX_WIDTH, dtype=fp8), torch.randn(tokens, INDEX_HEADS))
+    keys = itertools.cycle(
+        [CacheRows(draw(context, INDEX_WIDTH, dtype=fp8), torch.rand(context, 1)) for _ in range(COPIES)]
+    )
+    return lambda: index_scores.kernel(queries, next(keys), batch, slice(0, tokens), 1, KEPT, out)
+
+
+def selecting(tokens: int, context: int) -> Call:
+    batch, scores = last_tokens(tokens, context), torch.randn(tokens, context)
+    out = Selection(batch.positions.new_empty(tokens * KEPT), batch.positions.new_empty(tokens, 2))
+    return lambda: top_k.kernel(scores, batch, slice(0, tokens), 1, KEPT, out)
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name())
+    cases = [("prefill attention", attention, 4096, 32768, False), ("decode attention", attention, 1, 32768, True)]
+    for name, make in (("index scores", scoring), ("top-k", selecting)):
+        cases += [(name, make, tokens, context) for tokens, context in ((1, 4096), (1, 131072), (512, 131072))]
+    for name, make, tokens, context, *others in cases:
+        with torch.device("cuda"):
+            call = make(tokens, context, *others)
+        microseconds = do_bench_cudagraph(call, rep=10, return_mode="median") * 1e3
+        print(f"{name}, {tokens} tokens, context {context}: {microseconds:.1f} us", flush=True)
+
+
+if __name__ == "__main__":
+    main()
