@@ -1,7 +1,6 @@
-"""Compares the DeepSeek V3.2 and V4 prompts with those of DeepSeek's own encoder.
+"""Compares our prompts with those of DeepSeek's V3.2 and V4 encoders, and with transformers on published templates.
 
-Usage: python .ci/check_prompts.py MODELS, where MODELS has a folder for each model with its config.json and
-prompt_examples.json or maker_prompt_tests/.
+Usage: python .ci/check_prompts.py MODELS, where MODELS has a folder of published files for each model.
 """
 
 import json
@@ -12,12 +11,29 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from latentserve.text.chat import Chat, ChatRequest
+from latentserve.text.template import read_templates
 from latentserve.text.tokenizer import load_tokenizer
 
+Case = tuple[str, ChatRequest, str]  # its name, the request and the expected prompt
+TALK = [{"role": role, "content": f"From the {role}. "} for role in ("system", "user", "assistant", "user")]
 
-def cases(model: Path) -> Iterator[tuple[str, ChatRequest, str]]:
+
+def template_cases(model: Path, named_tokens: dict[str, str]) -> Iterator[Case]:
+    for source in read_templates(model).values():
+        for thinks in (True, False):
+            variables = {"thinking": thinks, "enable_thinking": thinks}
+            for messages, continued in [(TALK, False), (TALK[1:], False), (TALK[:3], True)]:
+                options = {"add_generation_prompt": not continued, "continue_final_message": continued}
+                (expected,), _ = render_jinja_template(
+                    [messages], chat_template=source, **options, **variables, **named_tokens
+                )
+                yield "template", ChatRequest(messages, chat_template_kwargs=variables, **options), expected
+
+
+def encoder_cases(model: Path) -> Iterator[Case]:
     for path in model.glob("prompt_examples.json"):
         for example in json.loads(path.read_text("utf-8")):
             options = {
@@ -39,18 +55,20 @@ def cases(model: Path) -> Iterator[tuple[str, ChatRequest, str]]:
 
 def main(models: Path) -> int:
     results = []
-    for model in sorted(models.glob("deepseek-v*/prompt_examples.json")):
+    for model in sorted(path for path in models.iterdir() if path.is_dir()):
         with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            shutil.copy(model.with_name("config.json"), folder)
+            folder = shutil.copytree(model, Path(name) / "model", copy_function=shutil.copyfile)
+            folder.chmod(0o700)
             # Only the text is compared, so any vocabulary will do.
             tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
-            chat = Chat(folder, load_tokenizer(folder))
-        for case, request, expected in cases(model.parent):
+            tokenizer = load_tokenizer(folder)
+            tokenizer.named = {"bos_token": "<s>", "eos_token": "</s>"} | tokenizer.named
+            chat = Chat(folder, tokenizer)
+        for case, request, expected in [*encoder_cases(model), *template_cases(model, tokenizer.named)]:
             text = chat.prepare(request).text
             results.append(text == expected)
             if text != expected:
-                print(f"{model.parent.name} {case}:\n  got      {text!r}\n  expected {expected!r}")
+                print(f"{model.name} {case}:\n  got      {text!r}\n  expected {expected!r}")
     print(f"{sum(results)} of {len(results)} prompts match")
     return 0 if results and all(results) else 1
 

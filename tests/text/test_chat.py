@@ -80,6 +80,9 @@ def test_where_the_template_comes_from(tmp_path):
     assert render(tmp_path, chat_template="E").text == "E"
     with pytest.raises(RequestError, match="no chat template"):
         render(write_folder(tmp_path, None))
+    (tmp_path / "chat_template.jinja").touch()
+    with pytest.raises(ConfigError, match="empty"):
+        render(tmp_path)
 
 
 @pytest.mark.parametrize(

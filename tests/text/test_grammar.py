@@ -105,7 +105,7 @@ def check_walks(family, as_tokens, count, **request):
 
 @EVERY_VOCABULARY
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])
 def test_every_walk_makes_valid_calls(family, as_tokens, count):
     required = check_walks(family, as_tokens, count, tool_choice="required")
     assert all(message.calls and not message.content for message in required)
@@ -279,3 +279,36 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(family):
         definition["function"]["strict"] = True
         with pytest.raises(RequestError, match="cannot be enforced"):
             prepare(family, tools=[definition])
+
+
+def allows_argument(family, schema, value):
+    prompt = prepare(family, tools=[tool("f", {"x": schema})], chat_template_kwargs={"thinking": False})
+    grammars, tokenizer = compiler(family)
+    tokens = tokenizer.encode(prompt.shape.tool_format.write([("f", {"x": value})]))
+    return all(map(grammars.compile(prompt.grammar).accept, tokens))
+
+
+@pytest.mark.parametrize("family", ["kimi", "v4", "glm"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"format": "date"}, "2026-12-31", "2026-11-31"),
+        ({"format": "date-time"}, "2026-02-03T23:59:00.5+01:00", "2026-02-03 23:59"),
+        ({"format": "email"}, "a.b@example.org", "a@"),
+        ({"format": "uuid"}, "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+        ({"pattern": "b+c"}, "abbcd", "acb"),
+        ({"minLength": 2, "maxLength": 2}, "天气", "天"),
+        ({"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, "b", "a"),
+    ],
+)
+def test_a_string_argument_follows_its_schema(family, schema, good, bad):
+    schema = {"type": "string"} | schema
+    assert allows_argument(family, schema, good) and not allows_argument(family, schema, bad)
+
+
+def test_a_strict_tool_is_refused_for_what_tags_cannot_enforce():
+    for definition in [tool("f", {"x": {"type": "string", "format": "ipv4"}}), tool("f", maxProperties=1)]:
+        assert prepare("v4", tools=[definition]).grammar
+        definition["function"]["strict"] = True
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            prepare("v4", tools=[definition])

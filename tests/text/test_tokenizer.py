@@ -144,9 +144,10 @@ def test_sampling_defaults(tmp_path):
     path = tmp_path / "generation_config.json"
     path.write_text('{"temperature": 1, "top_p": 0.9, "top_k": null, "max_new_tokens": 7, "max_length": 9}')
     assert sampling_defaults(tmp_path) == {"temperature": 1.0, "top_p": 0.9, "max_tokens": 7}
-    path.write_text('{"top_k": "many"}')
-    with pytest.raises(ConfigError, match="top_k"):
-        sampling_defaults(tmp_path)
+    for value in ['"low"', "NaN"]:
+        path.write_text(f'{{"top_p": {value}}}')
+        with pytest.raises(ConfigError, match="top_p"):
+            sampling_defaults(tmp_path)
 
 
 @QUICK

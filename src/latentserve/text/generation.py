@@ -1,5 +1,6 @@
 """What a checkpoint says about generating: where to stop, and how to sample."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     for key, (name, kind) in _DEFAULTS.items():
         if (value := config.get(key)) is None:
             continue
-        if type(value) not in (int, kind):
+        if type(value) not in (int, kind) or not -math.inf < value < math.inf:
             raise ConfigError(f"'{key}' in {path} is {value!r}. Make it {'an integer' if kind is int else 'a number'}.")
         defaults[name] = kind(value)
     return defaults

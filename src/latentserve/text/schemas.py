@@ -28,6 +28,20 @@ _TYPE_OF = {
 }
 
 
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "email": r"[\w%+'-]+(\.[\w%+'-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+# Of the object of arguments as a whole.
+_UNENFORCED = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+
+
 @dataclass(frozen=True)
 class Argument:
     name: str | None  # None stands for every name that is not listed
@@ -52,9 +66,9 @@ def without_unsupported_patterns(schema: Schema) -> Schema:
     return map_objects(schema, drop)
 
 
-def signatures(schema: Schema) -> list[list[Argument]]:
+def signatures(schema: Schema, strict: bool) -> list[list[Argument]]:
     """The arguments in order, once for each branch of the schema. llguidance must have accepted the schema."""
-    splitter = _Splitter(schema)
+    splitter = _Splitter(schema, strict)
     found = [splitter.signature(branch) for branch in splitter.branches(schema) if "object" in _types(branch)]
     return [
         [argument for argument in signature if argument.types]
@@ -64,11 +78,13 @@ def signatures(schema: Schema) -> list[list[Argument]]:
 
 
 class _Splitter:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, strict: bool) -> None:
         self._root = root
+        self._strict = strict
         self._steps = 0
 
     def signature(self, branch: Branch) -> list[Argument]:
+        self._skip([f"{key!r} over all arguments" for part in branch for key in _UNENFORCED if key in part])
         required = {name: None for part in branch for name in part.get("required", ())}
         listed = {name: None for part in branch for name in part.get("properties", ())}
         names: list[str | None] = [*(listed | required)]
@@ -82,9 +98,11 @@ class _Splitter:
         }
         branches = self.branches(schema)
         types = frozenset(kind for branch in branches for kind in _types(branch))
-        strings = [_string_terminal(branch) for branch in branches if "string" in _types(branch)]
+        strings = [branch for branch in branches if "string" in _types(branch)]
+        formats = {part["format"] for branch in strings for part in branch if isinstance(part.get("format"), str)}
+        self._skip([f"the format {name!r}" for name in sorted(formats - _FORMATS.keys())])
         others = self._standalone(schema | {"type": sorted(types - {"string"})}) if types - {"string"} else None
-        return Argument(name, required, types, either(strings) if strings else None, others)
+        return Argument(name, required, types, either(map(_string_terminal, strings)) if strings else None, others)
 
     def branches(self, schema: Schema | bool, depth: int = 0) -> list[Branch]:
         """A value fits the schema if it fits one branch."""
@@ -101,6 +119,12 @@ class _Splitter:
             self._spend(len(product) * len(choices))
             product = [left + right for left in product for right in choices]
         return product
+
+    def _skip(self, constraints: list[str]) -> None:
+        if constraints and self._strict:
+            raise RequestError(
+                f"With this model {constraints[0]} cannot be enforced. Remove it, or the tool's 'strict'.", "tools"
+            )
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
@@ -142,8 +166,10 @@ def _types(branch: Branch) -> set[str]:
         if (declared := part.get("type")) is not None:
             names = {declared} if isinstance(declared, str) else set(declared)
             types &= names | {"integer"} if "number" in names else names
-        if (values := _listed_values(part)) is not None:
-            types &= {_TYPE_OF[type(value)] for value in values}
+    if lists := [values for part in branch if (values := _listed_values(part)) is not None]:
+        common = set.intersection(*({value for value in values if isinstance(value, str)} for values in lists))
+        for values in lists:
+            types &= {_TYPE_OF[type(value)] for value in values if common or not isinstance(value, str)}
     return types
 
 
@@ -154,6 +180,8 @@ def _string_terminal(branch: Branch) -> str:
             conditions.append(either(quoted(value) for value in values if isinstance(value, str)))
         if "minLength" in part or "maxLength" in part:
             conditions.append(f"/(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/")
+        if (known := str(part.get("format"))) in _FORMATS:
+            conditions.append(regex(_FORMATS[known]))
         if pattern := part.get("pattern"):
             # A pattern may match anywhere in the string, unless it is anchored.
             before = "" if pattern.lstrip("(?:").startswith("^") else ANY_TEXT

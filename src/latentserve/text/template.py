@@ -76,6 +76,8 @@ class ChatTemplate:
     """Templates differ in what they can show. Trial renderings find that out, and the rest is written into content."""
 
     def __init__(self, source: str, named_tokens: dict[str, str], tool_format: ToolFormat) -> None:
+        if not source.strip():
+            raise ConfigError("The chat template is empty. Download it again, or give another with --chat-template.")
         try:
             self._template = _ENVIRONMENT.from_string(source)
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:

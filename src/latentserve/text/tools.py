@@ -23,7 +23,7 @@ class Tool:
 
     @cached_property
     def signatures(self) -> list[list[Argument]]:
-        return signatures(self.schema)
+        return signatures(self.schema, self.strict)
 
     def argument_types(self, name: str | None) -> frozenset[str]:
         """The JSON types that an argument may have. None stands for the unlisted ones."""
