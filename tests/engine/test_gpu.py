@@ -16,13 +16,16 @@ def checkpoint(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), FAMILIES[request.param])
 
 
-def cache_of(llm):
-    return llm._core.executor._started.runner.cache
+def pages_of(llm):
+    """Each layer's cache, as [pages, tokens, width]."""
+    return [
+        tensor.view(torch.bfloat16).unflatten(1, (64, -1)) for tensor in llm._core.executor._started.runner.cache.paged
+    ]
 
 
 def test_preempted_overlapped_and_padded_steps_on_unwritten_memory(checkpoint):
     with checkpoint.llm(**ON_GPU, num_gpu_blocks_override=9) as llm:
-        for tensor in cache_of(llm).paged:
+        for tensor in pages_of(llm):
             tensor.fill_(torch.nan)
         prompts = random_prompts(1, 17, 60, 64, 129, 5, 190)
         for result in generate(llm, prompts, 80, prompt_logprobs=0) + generate(llm, prompts[::-1], 20):
@@ -42,10 +45,10 @@ def test_graphs_and_overlap_change_no_bit(checkpoint):
 
 def test_three_requests_in_a_graph_of_four_change_no_other_byte(checkpoint):
     with checkpoint.llm(**ON_GPU, num_gpu_blocks_override=3) as llm:
-        for tensor in cache_of(llm).paged:
+        for tensor in pages_of(llm):
             tensor.fill_(7.0)
         generate(llm, random_prompts(5, 5, 5), max_tokens=4)
-        for tensor in cache_of(llm).paged:
+        for tensor in pages_of(llm):
             assert (tensor[:, 8:] == 7).all() and (tensor[:, :8] != 7).any(-1).all()
 
 

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.runtime import driver
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -42,6 +44,15 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+class _ZeroedIntegers(TorchFunctionMode):
+    """PyTorch's operations still run while launches are diverted, and may index with a kernel's unwritten output."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        fresh = func in (torch.empty, torch.empty_like, torch.Tensor.new_empty)
+        return out.zero_() if fresh and out.dtype in (torch.int32, torch.int64) else out
+
+
 class Launches:
     """The kernel variants that were asked for while launches were diverted."""
 
@@ -53,7 +64,8 @@ class Launches:
         """In this block a launch only starts its kernel's compilation, and leaves its outputs unwritten."""
         token = _diversion.set(self)
         try:
-            yield
+            with _ZeroedIntegers():
+                yield
         finally:
             _diversion.reset(token)
 
