@@ -1,0 +1,65 @@
+"""Time delta attention's kernels at Kimi Linear's shape: python benchmarks/delta_attention.py
+
+Each figure covers everything between the layer's projections: convolutions, gates, the delta rule and the gated norm.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from triton.testing import do_bench_cudagraph
+
+from latentserve.ops.batch import SHORT_SPAN
+from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
+from latentserve.ops.dispatch import use_kernels
+from latentserve.ops.norm import Norm
+from latentserve.runner.inputs import StepInputs, unpack
+from latentserve.runner.plan import Work
+
+HEADS, WIDTH = 32, 128
+CASES = [(128, 1), (1, 8192), (1, 1), (8, 1), (8, 1024), (1, 512)]  # sequences, new tokens of each
+CACHED = 64
+STATE_BYTES = 256 << 20  # calls take turns over at least this much state, to keep it out of L2
+
+
+def make_call(sequences: int, length: int, device: str = "cuda") -> Callable[[], None]:
+    def draw(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(shape, dtype=dtype, device=device)
+
+    def zeros(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=device)
+
+    tokens, channels = sequences * length, HEADS * WIDTH
+    step = StepInputs([Work(slot, CACHED, [0] * length, False) for slot in range(sequences)])
+    packed = torch.from_numpy(step.pack(step.shape)).to(device)
+    with use_kernels(False):
+        batch = unpack(
+            packed, step.shape, step.long_spans, CACHED + length, zeros(sequences), zeros(sequences, 256), 64
+        )
+    inputs = DeltaInputs(draw(tokens, 3, HEADS, WIDTH), draw(tokens, 2, HEADS, WIDTH), draw(tokens, HEADS))
+    small = [draw(*shape, dtype=torch.float32) for shape in [*[(channels, TAPS)] * 3, (HEADS,), (channels,)]]
+    weights, out = DeltaWeights(*small, Norm(draw(WIDTH), 1e-5)), draw(tokens, HEADS, WIDTH)
+    copies = max(2, STATE_BYTES // (sequences * channels * WIDTH * 4)) if length <= SHORT_SPAN else 1
+    states = draw(copies, sequences, HEADS, WIDTH, WIDTH, dtype=torch.float32)
+    rings = draw(copies, sequences, TAPS - 1, 3, HEADS, WIDTH)
+    unused = draw(sequences, 0, 3, HEADS, WIDTH, dtype=torch.float32), zeros(sequences, HEADS)
+    caches = itertools.cycle(DeltaCache(state, ring, *unused) for state, ring in zip(states, rings, strict=True))
+    operation = recurrent_delta if length <= SHORT_SPAN else chunked_delta
+    return lambda: operation.kernel(inputs, weights, next(caches), batch, out)
+
+
+def microseconds(call: Callable[[], None]) -> float:
+    call()
+    torch.cuda.synchronize()
+    return do_bench_cudagraph(call, rep=10, return_mode="median") * 1e3
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name())
+    for sequences, length in CASES:
+        time = microseconds(make_call(sequences, length))
+        print(f"delta attention, {sequences} x {length} tokens: {time:.1f} us", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Delta attention for short spans: one program takes a head of a sequence from convolution to gated norm."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.ops.batch import Batch
+from latentserve.ops.delta_attention import DeltaCache, DeltaInputs, DeltaWeights
+from latentserve.ops.kernels import delta_parts as parts
+from latentserve.ops.kernels.delta_parts import TAPS
+from latentserve.ops.kernels.launch import launch
+from latentserve.ops.kernels.overlap import wait_for_inputs
+
+SETTINGS = {"num_warps": 4}
+
+
+def recurrent_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, batch: Batch, out: Tensor) -> None:
+    _, heads, width = out.shape
+    launch(
+        _recur,
+        (heads, batch.num_short_spans),
+        *(inputs, tuple(each.stride(0) for each in inputs), weights, cache),
+        *(batch.spans, batch.token_slots, out, batch.num_short_tokens),
+        HEADS=heads,
+        WIDTH=width,
+        DRAFTS=cache.drafts,
+        early=True,
+        **SETTINGS,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _recur(
+    inputs: DeltaInputs,
+    strides: tl.tuple,
+    weights: DeltaWeights,
+    cache: DeltaCache,
+    spans: tl.tensor,
+    token_slots: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DRAFTS: tl.constexpr,
+) -> None:
+    CHANNELS: tl.constexpr = HEADS * WIDTH
+    RECENT: tl.constexpr = TAPS - 1 + DRAFTS
+    head, lanes = tl.program_id(0), tl.arange(0, WIDTH)
+    channels = head * WIDTH + lanes
+    slot, start, length, first_row = parts.read_span(spans, tl.program_id(1))
+    settled = tl.maximum(start + 1, start + length - DRAFTS)
+
+    # The slot was last written before the batch's own tensors were, so it too may be read ahead of the wait.
+    state = parts.state_before(cache, slot, start, head, lanes, HEADS, WIDTH, DRAFTS)
+    q_window = _window(cache.recent, channels, slot, start, RECENT, CHANNELS)
+    k_window = _window(cache.recent, CHANNELS + channels, slot, start, RECENT, CHANNELS)
+    v_window = _window(cache.recent, 2 * CHANNELS + channels, slot, start, RECENT, CHANNELS)
+    q_taps, k_taps = _taps(weights.q_taps, channels), _taps(weights.k_taps, channels)
+    v_taps, norm_weight = _taps(weights.v_taps, channels), tl.load(weights.norm.weight + lanes)
+    rate, decay_bias = parts.log2_rate(weights, head), tl.load(weights.decay_bias + channels)
+    tl.debug_barrier()  # the rings are about to be overwritten
+    wait_for_inputs()
+
+    for step in range(length):
+        position, row = start + step, first_row + step
+        qkv, gates = inputs.qkv + row * strides[0] + channels, inputs.gates + row * strides[1] + channels
+        new_q, new_k, new_v = tl.load(qkv), tl.load(qkv + CHANNELS), tl.load(qkv + 2 * CHANNELS)
+        decay_gate, out_gate = tl.load(gates), tl.load(gates + CHANNELS)
+        beta = parts.sigmoid(tl.load(inputs.beta + row * strides[2] + head).to(tl.float32))
+        _store_three(
+            parts.ring_row(cache.recent, slot, position, RECENT, CHANNELS) + channels, new_q, new_k, new_v, CHANNELS
+        )
+
+        q, q_window = _convolve(q_window, new_q, q_taps)
+        k, k_window = _convolve(k_window, new_k, k_taps)
+        v, v_window = _convolve(v_window, new_v, v_taps)
+        q, k = parts.unit_length(q) * WIDTH**-0.5, parts.unit_length(k)
+        decay = tl.exp2(rate * parts.softplus(decay_gate.to(tl.float32) + decay_bias))
+
+        state *= decay[:, None]
+        correction = beta * (v - tl.sum(state * k[:, None], 0))
+        state = parts.written(state, k, correction)
+        result = parts.gated_norm(tl.sum(state * q[:, None], 0), out_gate, norm_weight, weights.norm.eps)
+        tl.store(out + row * CHANNELS + channels, result)
+        tl.store(parts.state_cells(cache, slot, head, lanes, HEADS, WIDTH), state, position + 1 == settled)
+        if DRAFTS:
+            if position >= settled:
+                update = parts.ring_row(cache.updates, slot, position, DRAFTS, CHANNELS) + channels
+                _store_three(update, decay, k, correction, CHANNELS)
+
+    if DRAFTS:
+        tl.store(cache.settled + slot * HEADS + head, settled, length > 0)
+    for token in range(tl.program_id(1), tokens, tl.num_programs(1)):
+        tl.store(out + token * CHANNELS + channels, 0.0, tl.load(token_slots + token) < 0)
+
+
+@triton.jit
+def _window(
+    ring: tl.tensor, channels: tl.tensor, slot: tl.tensor, start: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tuple:
+    """The three rows before `start`, oldest first."""
+    return (
+        tl.load(parts.ring_row(ring, slot, start - 3, ROWS, CHANNELS) + channels, start >= 3, 0.0),
+        tl.load(parts.ring_row(ring, slot, start - 2, ROWS, CHANNELS) + channels, start >= 2, 0.0),
+        tl.load(parts.ring_row(ring, slot, start - 1, ROWS, CHANNELS) + channels, start >= 1, 0.0),
+    )
+
+
+@triton.jit
+def _taps(taps: tl.tensor, channels: tl.tensor) -> tl.tuple:
+    first = taps + channels * TAPS
+    return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
+
+
+@triton.jit
+def _convolve(window: tl.tuple, new: tl.tensor, taps: tl.tuple) -> tl.tuple:
+    """The activated sum, and the next token's window."""
+    total = window[0] * taps[0] + window[1] * taps[1] + window[2] * taps[2] + new * taps[3]
+    return total * parts.sigmoid(total), (window[1], window[2], new)
+
+
+@triton.jit
+def _store_three(row: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, CHANNELS: tl.constexpr) -> None:
+    tl.store(row, first)
+    tl.store(row + CHANNELS, second)
+    tl.store(row + 2 * CHANNELS, third)

@@ -1,0 +1,190 @@
+"""Delta attention's kernels against the plain recurrence, and rollback in both."""
+
+import pytest
+import torch
+
+from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
+from tests.support.batches import make_batch
+from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand, random_norm
+from tests.support.offline import assert_compiles, every_card
+
+HEADS, WIDTH = (4, 128) if ON_GPU else (2, 16)
+TOLERANCE = 1e-2 if ON_GPU else 2e-5
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+
+def random_weights(heads=HEADS, width=WIDTH, log_rate=0.0, decay_bias=-3.0):
+    def draw(*shape):
+        return rand(*shape, dtype=torch.float32)
+
+    taps = (draw(heads * width, TAPS) / 2 for _ in range(3))
+    return DeltaWeights(*taps, draw(heads) + log_rate, 2 * draw(heads * width) + decay_bias, random_norm(width))
+
+
+def random_inputs(tokens, heads=HEADS, width=WIDTH):
+    qkv, gates, beta = (padded(rand(tokens, columns)) for columns in (3 * heads * width, 2 * heads * width, heads))
+    return DeltaInputs(qkv.unflatten(1, (3, heads, width)), gates.unflatten(1, (2, heads, width)), beta)
+
+
+def unwritten_cache(slots, drafts=0, heads=HEADS, width=WIDTH, device=DEVICE, dtype=DTYPE):
+    return DeltaCache(
+        torch.empty(slots, heads, width, width, device=device),
+        torch.empty(slots, TAPS - 1 + drafts, 3, heads, width, device=device, dtype=dtype),
+        torch.empty(slots, drafts, 3, heads, width, device=device),
+        torch.empty(slots, heads, device=device, dtype=torch.int32),
+    )
+
+
+def used_cache(batch, drafts=0, **sizes):
+    """Only what earlier steps would have written holds numbers, and one slot more holds none."""
+    cache = unwritten_cache(len(batch.host_spans()) + 1, drafts, **sizes)
+    for span in batch.host_spans():
+        if span.start:
+            cache.state[span.slot].normal_(0, 0.1)
+            cache.settled[span.slot] = max(1, span.start - drafts)
+        for position in range(max(0, span.start - TAPS + 1), span.start):
+            cache.recent[span.slot, position % cache.recent.shape[1]].normal_()
+        for position in range(max(1, span.start - drafts), span.start):
+            cache.updates[span.slot, position % drafts].uniform_(0, 0.3)
+    return cache
+
+
+def run(form, inputs, weights, cache, batch):
+    out = inputs.qkv.new_empty(inputs.qkv[:, 0].shape)
+    if batch.num_short_spans:
+        getattr(recurrent_delta, form)(inputs, weights, cache, batch, out)
+    if batch.long_spans:
+        getattr(chunked_delta, form)(inputs, weights, cache, batch, out)
+    return out
+
+
+def assert_kernels_match(batch, inputs, weights, cache, tolerance=TOLERANCE):
+    expected_cache = DeltaCache(*(tensor.clone() for tensor in cache))
+    expected = run("reference", inputs, weights, expected_cache, batch)
+    assert expected.isfinite().all()
+    assert_close(run("kernel", inputs, weights, cache, batch), expected, tolerance)
+    for got, want in zip(cache, expected_cache, strict=True):
+        assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(cache.settled, expected_cache.settled)
+    assert torch.equal(cache.recent.nan_to_num(), expected_cache.recent.nan_to_num())
+    assert_close(cache.state.nan_to_num(), expected_cache.state.nan_to_num(), tolerance)
+    assert_close(cache.updates.nan_to_num(), expected_cache.updates.nan_to_num(), tolerance)
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize(
+    ("spans", "padding"),
+    [
+        ([(0, 1), (1, 2), (2, 1), (77, 5), (0, 16)], 0),
+        ([(5, 1), (64, 2), (9, 1)], 3),
+        ([(7, 1), (0, 17), (1, 64), (2, 65), (301, 130)], 0),
+    ],
+    ids=["short", "padded", "mixed"],
+)
+def test_kernels_match_the_recurrence(spans, padding, drafts):
+    batch = make_batch(spans, DEVICE, padding=padding)
+    assert_kernels_match(batch, random_inputs(len(batch.positions)), random_weights(), used_cache(batch, drafts))
+
+
+def test_more_padding_tokens_than_spans():
+    batch = make_batch([(3, 2)], DEVICE, padding=6)
+    batch.num_short_spans = 2
+    assert_kernels_match(batch, random_inputs(8), random_weights(), used_cache(batch))
+
+
+def test_ring_longer_than_a_long_span():
+    batch = make_batch([(40, 17), (0, 17), (3, 66)], DEVICE)
+    assert_kernels_match(batch, random_inputs(100), random_weights(), used_cache(batch, drafts=15))
+
+
+@pytest.mark.parametrize("width", [32, 64, 128] if not ON_GPU else [16, 32, 64])
+def test_other_widths(width):
+    batch, sizes = make_batch([(4, 2), (9, 70)], DEVICE), {"heads": 1, "width": width}
+    assert_kernels_match(batch, random_inputs(72, **sizes), random_weights(**sizes), used_cache(batch, **sizes))
+
+
+@pytest.mark.parametrize(("log_rate", "decay_bias"), [(5, 0), (12, -6), (0, -30)], ids=["strong", "total", "none"])
+def test_extreme_decay(log_rate, decay_bias):
+    batch, weights = make_batch([(8, 3), (5, 150)], DEVICE), random_weights(log_rate=log_rate, decay_bias=decay_bias)
+    # With nothing remembered, a head's output is its value times q . k, whose sign is ill-conditioned near zero.
+    weights = weights._replace(norm=weights.norm._replace(eps=1e-3))
+    assert_kernels_match(batch, random_inputs(153), weights, used_cache(batch))
+
+
+def test_a_repeated_token():
+    """Equal keys, written in full and never forgotten, are the hardest case for the chunk's inverse."""
+    batch, inputs = make_batch([(0, 128)], DEVICE), random_inputs(128)
+    inputs.qkv[:], inputs.beta[:] = inputs.qkv[0].clone(), 6
+    assert_kernels_match(batch, inputs, random_weights(decay_bias=-12), used_cache(batch), 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("decay_bias", [-1, -8])
+@pytest.mark.parametrize("tokens", [pytest.param(8192, marks=() if ON_GPU else pytest.mark.slow)])
+def test_long_prompt(tokens, decay_bias):
+    batch = make_batch([(64, tokens)], DEVICE)
+    assert_kernels_match(batch, random_inputs(tokens), random_weights(decay_bias=decay_bias), used_cache(batch))
+
+
+@pytest.mark.gpu
+def test_8192_tokens_by_the_recurrent_kernel():
+    inputs, weights = random_inputs(8192), random_weights(decay_bias=-8)
+    cache, expected_cache = unwritten_cache(1), unwritten_cache(1)
+    got = torch.cat([run_part("kernel", inputs, weights, cache, start, 16) for start in range(0, 8192, 16)])
+    assert_close(got, run_part("reference", inputs, weights, expected_cache, 0, 8192), TOLERANCE)
+    assert_close(cache.state, expected_cache.state, 1e-4)
+
+
+def run_part(form, inputs, weights, cache, start, length, wrong=0):
+    """The last `wrong` tokens are replaced by others."""
+    part = DeltaInputs(*(each[start : start + length].clone() for each in inputs))
+    for each in part:
+        each[length - wrong :].normal_()
+    return run(form, part, weights, cache, make_batch([(start, length)], DEVICE))[: length - wrong]
+
+
+@pytest.mark.parametrize("form", ["reference", "kernel"])
+def test_rollback_is_exact(form):
+    """Six drafts and every accept count, then a long span, against the same tokens without drafts."""
+    heads, drafts, kept = 1, 6, [3, 7, 1, 2, 6, 1, 4, 5]
+    inputs, weights = random_inputs(sum(kept) + 20, heads), random_weights(heads)
+    plain, drafting, start = unwritten_cache(1, 0, heads), unwritten_cache(1, drafts, heads), 0
+    for count in kept:
+        got = run_part(form, inputs, weights, drafting, start, drafts + 1, wrong=drafts + 1 - count)
+        assert_close(got, run_part(form, inputs, weights, plain, start, count), 1e-3 if ON_GPU else 1e-6)
+        start += count
+    got, want = (run_part(form, inputs, weights, cache, start, 20) for cache in (drafting, plain))
+    assert_close(got, want, 1e-3 if ON_GPU else 1e-6)
+    assert_close(drafting.state, plain.state, 1e-3 if ON_GPU else 1e-6)
+
+
+@pytest.mark.gpu
+def test_a_slot_past_element_two_to_the_31():
+    slots = 2**31 // (HEADS * WIDTH * WIDTH) + 2
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    inputs, weights = random_inputs(41), random_weights()
+    low, high = unwritten_cache(1), unwritten_cache(slots)
+    for start, length in [(0, 40), (40, 1)]:
+        batch, part = make_batch([(start, length)], DEVICE), DeltaInputs(*(x[start : start + length] for x in inputs))
+        expected = run("kernel", part, weights, low, batch)
+        batch.spans[:, 0] = slots - 1
+        assert torch.equal(run("kernel", part, weights, high, batch), expected)
+    assert torch.equal(high.state[-1], low.state[0])
+
+
+def launch_at_full_size():
+    heads, width, half = 32, 128, torch.bfloat16
+    with torch.device("cpu"):
+        batch = make_batch([(5, 2), (0, 100)], "cpu")
+    shapes = (3, heads, width), (2, heads, width), (heads,)
+    inputs = DeltaInputs(*(torch.empty(102, *shape, dtype=half) for shape in shapes))
+    weights = random_weights(heads, width)
+    weights = weights._replace(norm=weights.norm._replace(weight=weights.norm.weight.to(half)))
+    run("kernel", inputs, weights, unwritten_cache(2, 3, heads, width, "meta", half), batch)
+
+
+@pytest.mark.slow
+@every_card
+def test_compiles(capability):
+    assert_compiles(launch_at_full_size, capability)
