@@ -109,6 +109,7 @@ def check_walks(family, as_tokens, count, **request):
 def test_every_walk_makes_valid_calls(family, as_tokens, count):
     required = check_walks(family, as_tokens, count, tool_choice="required")
     assert all(message.calls and not message.content for message in required)
+    assert family != "plain" or all(len(message.calls) == 1 for message in required)
     auto = check_walks(family, as_tokens, count + 4)
     assert {bool(message.calls) for message in auto} == {True, False}
 
@@ -138,7 +139,10 @@ def test_no_call_opens_under_the_choice_none(as_tokens):
 @pytest.mark.parametrize("family", FAMILIES)
 @EVERY_VOCABULARY
 def test_calls_as_the_model_writes_them_are_allowed(family, as_tokens):
-    prompt = prepare(family, None, as_tokens, tools=TOOLS, chat_template_kwargs={"thinking": False})
+    template = "{{ tools }}" if family == "plain" else None  # one that knows tools gets parallel calls
+    prompt = prepare(
+        family, None, as_tokens, tools=TOOLS, chat_template=template, chat_template_kwargs={"thinking": False}
+    )
     arguments = {"arguments": 'a < "b"\n', "note": None, "size": 2, "points": [{"x": 1, "next": {}}], "unlisted": ""}
     calls = [("get", {}), ("files.write", arguments), ("tally", {"n": True, "nn": 4})]
     grammars, tokenizer = compiler(family, as_tokens)

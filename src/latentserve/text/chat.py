@@ -16,7 +16,7 @@ from latentserve.text.markers import BREAK, DSML, END_THINK, THINK
 from latentserve.text.reply import Reasoning, ReplyParser, ReplyShape
 from latentserve.text.template import ChatTemplate, read_override, read_templates
 from latentserve.text.tokenizer import Tokenizer
-from latentserve.text.tool_formats import TOOL_FORMATS, ToolFormat, detect_tool_format
+from latentserve.text.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_format
 from latentserve.text.tools import read_tool_choice, read_tools
 
 # vLLM's names. All of them mean the same two tags.
@@ -99,8 +99,10 @@ class Chat:
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         """Blocks for as long as tokenising takes."""
         tools = read_tools(request.tools)
-        choice = read_tool_choice(request.tool_choice, tools, request.parallel_tool_calls)
         dialect = self._dialect(request, bool(tools))
+        # A model that never learned the format does not know when to stop, and would repeat its call.
+        untrained = bool(tools) and dialect.tool_format is HERMES and not dialect.renderer.shows_tools
+        choice = read_tool_choice(request.tool_choice, tools, request.parallel_tool_calls and not untrained)
         messages = read_messages(request.messages, dialect.renderer.part_separator)
         # Tools that may not be called stay in the model's own prompt, so that its cached prefix holds.
         shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
