@@ -51,7 +51,7 @@ class Mixture:
             self.shared = FeedForward(within, config.hidden, width, None, config.shared_names, config.limit)
         gate_up = builder.loader.matrix([part for gate, up, _ in parts for part in (gate, up)])
         down = builder.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN)
-        self.experts = Experts(gate_up, down, config.limit)
+        self.experts = Experts(gate_up, down, config.limit, shared=self.joined)
 
         builder.mixtures.append(builder.prefix)
         self.counter = None
