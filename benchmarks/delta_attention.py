@@ -1,4 +1,4 @@
-"""Time delta attention's kernels at Kimi Linear's shape: python benchmarks/delta_attention.py
+"""Time delta attention's kernels at Kimi Linear's shape: python -m benchmarks.delta_attention
 
 Each figure covers everything between the layer's projections: convolutions, gates, the delta rule and the gated norm.
 """
