@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from latentserve.ops.hyper import SHARES, STREAMS, StreamMixer, read_streams, write_streams
+from latentserve.ops.kernels import hyper
+from tests.support.kernels import ON_GPU, assert_close, padded, rand
+
+SIZES = [(1, 1088), (19, 72)] + [(1, 4096), (200, 4096), (1000, 7168)] * ON_GPU
+
+
+def random_mixer(hidden, writes):
+    rows, columns = STREAMS + SHARES * writes, STREAMS * hidden
+    projection, base = rand(rows, columns, dtype=torch.float32) * columns**-0.5, rand(rows, dtype=torch.float32)
+    return StreamMixer(projection, base, 1 + 0.3 * rand(3 if writes else 1, dtype=torch.float32), 1e-2, 1e-3, 3)
+
+
+@pytest.mark.parametrize("writes", [True, False])
+@pytest.mark.parametrize("few_tokens", [256, 0])
+@pytest.mark.parametrize(("tokens", "hidden"), SIZES)
+def test_read_streams(tokens, hidden, few_tokens, writes, monkeypatch, poisoned_memory):
+    """Large epsilons and few iterations, so that a slip in either shows."""
+    monkeypatch.setattr(hyper, "FEW_TOKENS", few_tokens)
+    streams, mixer = padded(0.3 * rand(tokens, STREAMS * hidden)), random_mixer(hidden, writes)
+    for got, want in zip(read_streams.kernel(streams, mixer), read_streams.reference(streams, mixer), strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), SIZES)
+def test_write_streams(tokens, hidden, poisoned_memory):
+    streams, output = padded(rand(tokens, STREAMS * hidden)), padded(rand(tokens, hidden))
+    shares = rand(tokens, SHARES, dtype=torch.float32)
+    assert_close(write_streams.kernel(streams, output, shares), write_streams.reference(streams, output, shares))
+
+
+def test_the_zero_streams_of_padding_stay_finite():
+    x, shares = read_streams.kernel(0 * rand(2, STREAMS * 64), random_mixer(64, writes=True))
+    assert not x.any() and shares.isfinite().all()

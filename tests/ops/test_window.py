@@ -1,0 +1,140 @@
+"""The kernels of window attention and of the compressors, which share the rings' rules."""
+
+import pytest
+import torch
+
+from latentserve.layers.rope import RopeConfig
+from latentserve.ops.batch import Batch
+from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.compress import Pooling, compress, select_all_entries
+from latentserve.ops.hyper import StreamMixer, read_streams, write_streams
+from latentserve.ops.norm import Norm
+from latentserve.ops.window import prepare_heads, ring_history, rotate_back, select_ring_rows
+from tests.support.batches import make_batch, pages_needed
+from tests.support.kernels import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_close, padded, rand, random_norm
+from tests.support.offline import assert_compiles, every_card
+from tests.support.sparse import empty_cache, listed
+
+PAGE = 256
+ROPE = RopeConfig(64, 160000.0, adjacent=True).build(DEVICE)
+# (cached length, new tokens) of each span, and padding. Blocks end at the first, a middle and the last token of a span.
+STEPS = {
+    "graph": ([(0, 1), (3, 1), (127, 16), (2, 7), (380, 4), (131069, 3)], 3),
+    "mixed": ([(255, 1), (0, 17), (245, 18)] + [(100, 700)] * ON_GPU, 0),
+}
+every_step = pytest.mark.parametrize("step", STEPS)
+
+
+def batch_of(step, **options):
+    spans, padding = STEPS[step]
+    return make_batch(spans, DEVICE, padding=padding, page_size=PAGE, **options)
+
+
+def ring_before(batch, reach, width, dtype):
+    """NaN but for the rows that the step may read."""
+    ring = torch.full((len(batch.page_table), ring_history(reach), width), torch.nan, dtype=dtype, device=DEVICE)
+    for span in batch.host_spans():
+        positions = torch.arange(max(span.start + 1 - reach, 0), span.start)
+        ring[span.slot, positions % ring.shape[1]] = rand(len(positions), width, dtype=dtype)
+    return ring
+
+
+def assert_same_rows(got, want, tolerance=TOLERANCE):
+    """Written in the same places, and there alike."""
+    assert torch.equal(got.isnan(), want.isnan()) and not want.isnan().all()
+    assert_close(*(each.flatten(0, -2).nan_to_num(1.0) for each in (got, want)), tolerance)
+
+
+@every_step
+@pytest.mark.parametrize(("heads", "width"), [(5, 128)] + [(64, 512)] * ON_GPU)
+def test_prepare_heads_and_rotate_back(step, heads, width, poisoned_memory):
+    batch, norm = batch_of(step), random_norm(width)
+    tokens = len(batch.positions)
+    q, kv, ring = rand(tokens, heads, width), padded(rand(tokens, width)), ring_before(batch, 128, width, DTYPE)
+    got_q, got_ring = padded(q), ring.clone()
+    keys = prepare_heads.kernel(got_q, kv, norm, ROPE, got_ring, batch)
+    assert_close(keys, prepare_heads.reference(q, kv, norm, ROPE, ring, batch))
+    assert_close(got_q.flatten(0, 1), q.flatten(0, 1))
+    assert_same_rows(got_ring, ring)
+    rotate_back.kernel(got_q, batch.positions, ROPE)
+    rotate_back.reference(q, batch.positions, ROPE)
+    assert_close(got_q[..., -64:], q[..., -64:])
+    assert_close(got_q, q)
+
+
+@every_step
+def test_selections(step, poisoned_memory):
+    batch = batch_of(step)
+    for operation, arguments in ((select_ring_rows, (100, 117)), (select_all_entries, (128,))):
+        assert listed(operation.kernel(batch, *arguments)) == listed(operation.reference(batch, *arguments))
+
+
+def compressor(batch, ratio, width):
+    blocks = 2 if ratio == 4 else 1
+    pooling = Pooling(rand(ratio, blocks * width, dtype=torch.float32), random_norm(width), ROPE)
+    inputs = padded(3 * rand(len(batch.positions), 2 * blocks * width, dtype=torch.float32))
+    return inputs, pooling, ring_before(batch, blocks * ratio, 2 * blocks * width, torch.float32)
+
+
+@every_step
+@pytest.mark.parametrize(
+    ("ratio", "width", "dtype"),
+    [(4, 512, DTYPE), (128, 512, DTYPE), (4, 128, torch.float8_e4m3fn), (128, 64, torch.int8)],
+    ids=str,
+)
+def test_compress(step, ratio, width, dtype):
+    batch = batch_of(step)
+    inputs, pooling, ring = compressor(batch, ratio, width)
+    rows, got_ring = pages_needed(STEPS[step][0], PAGE) * PAGE // ratio, ring.clone()
+    got, want = (empty_cache(rows, [width], dtype) for _ in range(2))
+    compress.kernel(inputs, pooling, got_ring, got, batch)
+    compress.reference(inputs, pooling, ring, want, batch)
+    assert_same_rows(got_ring, ring, 0)
+    everything = torch.arange(rows, device=DEVICE)
+    assert_same_rows(*(each.read(everything, [width], torch.float32) for each in (got, want)))
+
+
+@pytest.mark.gpu
+def test_compress_onto_a_page_past_element_two_to_the_31():
+    first_page = 2**31 // (512 * PAGE // 4)
+    batch = batch_of("mixed", first_page=first_page)
+    inputs, pooling, ring = compressor(batch, 4, 512)
+    values = rand(1, 512).new_empty((first_page + pages_needed(STEPS["mixed"][0], PAGE)) * PAGE // 4, 512)
+    written = []
+    for operation in (compress.kernel, compress.reference):
+        values[first_page * PAGE // 4 :] = torch.nan
+        operation(inputs, pooling, ring.clone(), CacheRows(values), batch)
+        written.append(values[first_page * PAGE // 4 :].clone())
+    assert_same_rows(*written)
+
+
+def own_kernels():
+    """Those of hyper-connections too, at V4-Flash's widths."""
+    rope, norm, batch = (
+        ROPE._replace(frequencies=torch.empty(32)),
+        Norm(torch.empty(512).bfloat16(), 1e-6),
+        meta_batch(),
+    )
+    q, keys = (torch.empty(1, *shape).bfloat16() for shape in ((64, 512), (512,)))
+    prepare_heads(q, keys, norm, rope, q, batch)
+    rotate_back(q, batch.positions, rope)
+    select_ring_rows(batch, 128, 143)
+    select_all_entries(batch, 128)
+    for ratio, channels, dtype in ((4, 1024, torch.float8_e4m3fn), (128, 512, torch.bfloat16)):
+        entries = CacheRows(keys.to(dtype), torch.empty(1, 1) if dtype.itemsize == 1 else None)
+        ring = torch.empty(1, 143, 2 * channels)
+        compress(ring[0], Pooling(torch.empty(ratio, channels), norm, rope), ring, entries, batch)
+    mixer = StreamMixer(torch.empty(24, 16384), torch.empty(24), torch.empty(3), 1e-6, 1e-6, 20)
+    for tokens in (1, 8192):
+        streams = torch.empty(tokens, 16384).bfloat16()
+        write_streams(streams, *read_streams(streams, mixer))
+
+
+def meta_batch():
+    numbers = torch.empty(1, dtype=torch.int32)
+    return Batch(numbers, numbers, numbers, numbers.long(), numbers, numbers.expand(1, 16), PAGE, 1, 1, [], 1)
+
+
+@every_card
+def test_kernels_compile(capability):
+    assert_compiles(own_kernels, capability)
