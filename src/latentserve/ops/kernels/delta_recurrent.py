@@ -9,7 +9,7 @@ from latentserve.ops.delta_attention import DeltaCache, DeltaInputs, DeltaWeight
 from latentserve.ops.kernels import delta_parts as parts
 from latentserve.ops.kernels.delta_parts import TAPS
 from latentserve.ops.kernels.launch import launch
-from latentserve.ops.kernels.overlap import wait_for_inputs
+from latentserve.ops.kernels.overlap import admit_successor, wait_for_predecessors
 
 SETTINGS = {"num_warps": 4}
 
@@ -45,6 +45,7 @@ def _recur(
 ) -> None:
     CHANNELS: tl.constexpr = HEADS * WIDTH
     RECENT: tl.constexpr = TAPS - 1 + DRAFTS
+    admit_successor()  # the output projection can fetch its weights while this kernel leaves memory idle
     head, lanes = tl.program_id(0), tl.arange(0, WIDTH)
     channels = head * WIDTH + lanes
     slot, start, length, first_row = parts.read_span(spans, tl.program_id(1))
@@ -59,7 +60,7 @@ def _recur(
     v_taps, norm_weight = _taps(weights.v_taps, channels), tl.load(weights.norm.weight + lanes)
     rate, decay_bias = parts.log2_rate(weights, head), tl.load(weights.decay_bias + channels)
     tl.debug_barrier()  # the rings are about to be overwritten
-    wait_for_inputs()
+    wait_for_predecessors()
 
     for step in range(length):
         position, row = start + step, first_row + step
