@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     text = ModelText(options, flags.text_options(args))
     text.need_tokenizer("latentserve chat")
     chosen = {name: value for name in ("temperature", "max_tokens") if (value := getattr(args, name)) is not None}
-    params = SamplingParams(**{"max_tokens": None} | text.sampling_defaults | chosen)
+    values: dict[str, Any] = {"max_tokens": None, **text.sampling_defaults, **chosen}
+    params = SamplingParams(**values)
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     with EngineProcess(options) as process, asyncio.Runner() as runner:
         frontend, engine = Frontend(text, process.wait_until_ready(), options), AsyncEngine(process)

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from typing import Any
 
 from latentserve.cli import flags
 from latentserve.errors import ConfigError
@@ -18,10 +19,10 @@ def seconds(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group, defaults = parser.add_argument_group("server"), ServerSettings()
 
-    def add(name: str, help: str, **how: object) -> None:
+    def add(name: str, help: str, **how: Any) -> None:
         default = getattr(defaults, name)
         shown = f" (default: {default})" if default and not isinstance(default, list) else ""
-        group.add_argument(flags.flag(name), help=help + shown, default=None, **how)  # type: ignore[arg-type]
+        group.add_argument(flags.flag(name), help=help + shown, default=None, **how)
 
     add("host", "the address to listen on")
     add("port", "0 takes any free port", type=int)
@@ -41,9 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def server_settings(args: argparse.Namespace) -> ServerSettings:
+    values = flags.given(args, ServerSettings)
     # A deployment that kept its key in the environment must not come up open.
-    inherited = {"api_key": [key]} if (key := os.environ.get("VLLM_API_KEY")) else {}
-    settings = ServerSettings(**inherited | flags.given(args, ServerSettings))
+    if key := os.environ.get("VLLM_API_KEY"):
+        values.setdefault("api_key", [key])
+    settings = ServerSettings(**values)
     if "" in settings.api_key:
         raise ConfigError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
     origins = settings.allowed_origins

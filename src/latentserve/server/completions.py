@@ -42,12 +42,10 @@ class CompletionAnswer(Answer):
         """A choice that echoes its prompt's scores waits for the sibling that computes them."""
         if not self.scores_prompts:
             return super().events(news)
-        news, ready = self._held + news, []
-        self._held = []
+        news = self._held + news
         scored = [bool(choice.token_ids or choice.finish_reason) for choice in self.choices[:: self._body.n]]
-        for progress in news:
-            (ready if scored[progress.index // self._body.n] else self._held).append(progress)
-        return super().events(ready)
+        self._held = [progress for progress in news if not scored[progress.index // self._body.n]]
+        return super().events([progress for progress in news if scored[progress.index // self._body.n]])
 
     def _whole_choice(self, progress: Progress) -> Json:
         return {**self._text_choice(progress), "prompt_logprobs": self._prompt_logprobs(progress.index)}
