@@ -71,6 +71,7 @@ def test_the_docs_list_every_option():
         (["--enable-lora"], "unrecognized"),
         (["--hf-overrides", "{"], "not JSON"),
         (["--max-num-seqs", "0"], "max_num_seqs"),
+        (["--headless"], "--node-rank"),
         (["--api-key", ""], "--api-key is empty"),
         (["--allowed-origins", '"*"'], "JSON list"),
     ],

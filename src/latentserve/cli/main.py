@@ -13,6 +13,8 @@ from latentserve.version import __version__
 COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible API",
     "chat": "talk to a model in the terminal",
+    "bench": "time the standard workloads against the device's limits",
+    "plan": "show which layouts over several GPUs fit a model",
 }
 
 

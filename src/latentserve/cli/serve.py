@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from latentserve.cli import flags
+from latentserve.engine.ranks.nodes import run_node
 from latentserve.errors import ConfigError
 from latentserve.server.settings import ServerSettings
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("disable_log_stats", "log no throughput", action="store_true")
     add("disable_uvicorn_access_log", "log no line for each request", action="store_true")
     add("uvicorn_log_level", "of the HTTP layer", choices=["debug", "info", "warning", "error", "critical"])
+    group.add_argument("--headless", action="store_true", help="implied by a --node-rank above 0, which serves no HTTP")
     flags.add_text_arguments(parser)
     flags.add_engine_arguments(parser)
 
@@ -60,7 +62,12 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = flags.engine_options(args), flags.text_options(args), server_settings(args)
-    from latentserve.server.run import serve  # FastAPI, which --help does without
+    options, text_options, settings = flags.engine_options(args), flags.text_options(args), server_settings(args)
+    if options.node_rank > 0:
+        run_node(options)
+    elif args.headless:
+        raise ConfigError("The first node serves HTTP. Give --headless only with a --node-rank above 0.")
+    else:
+        from latentserve.server.run import serve  # FastAPI, which --help does without
 
-    serve(*options)
+        serve(options, text_options, settings)
