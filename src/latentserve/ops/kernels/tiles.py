@@ -38,19 +38,19 @@ VECTOR_TOKENS = 2  # up to here a product is a stream of weights with no use for
 OWN_MATMUL_TOKENS = 16  # beyond, cuBLAS takes the unquantised dense products
 
 # By the number of weight rows.
-VECTOR: Table[VectorTile] = [(512, VectorTile(1, 2048, 8)), (ANY, VectorTile(8, 2048, 8))]
-VECTOR_NARROW = VectorTile(16, 512, 4)  # for 1024 columns or fewer
-EXPERT_UP_VECTOR = VectorTile(8, 2048, 8)
-EXPERT_DOWN_VECTOR = VectorTile(4, 2048, 8, prefetch=2)
+VECTOR: Table[VectorTile] = [(512, VectorTile(1, 2048, 8)), (ANY, VectorTile(8, 2048, 4))]
+VECTOR_NARROW = VectorTile(4, 512, 2)  # for 1024 columns or fewer
+EXPERT_UP_VECTOR = VectorTile(4, 2048, 4)
+EXPERT_DOWN_VECTOR = VectorTile(2, 2048, 4, prefetch=2)
 
 # By the number of tokens. The first table is for weights with too few rows to fill the card with larger tiles.
-DENSE_FEW_ROWS: Table[Tile] = [(256, Tile(16, 16, 256, 4, 5)), (ANY, Tile(64, 64, 64, 4, 4))]
+DENSE_FEW_ROWS: Table[Tile] = [(256, Tile(16, 64, 256, 4, 4, swap=True)), (ANY, Tile(64, 64, 64, 4, 4))]
 DENSE: Table[Tile] = [(16, Tile(16, 64, 128, 4, 4)), (64, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 256, 64, 8, 3))]
 FEW_ROWS = 4096
 
 # By the mean number of tokens that an expert gets.
 EXPERT_UP: Table[Tile] = [
-    (8, Tile(16, 64, 128, 4, 4)),
+    (8, Tile(16, 64, 128, 4, 4, swap=True)),
     (64, Tile(64, 128, 64, 4, 4)),
     (ANY, Tile(128, 256, 64, 8, 4)),
 ]
@@ -58,12 +58,12 @@ EXPERT_DOWN: Table[Tile] = list(EXPERT_UP)
 
 # By the number of heads.
 ABSORBED: Table[AttentionTile] = [
-    (16, AttentionTile(16, 32, 4, 3, programs=2)),
+    (16, AttentionTile(16, 32, 4, 4, programs=2)),
     (32, AttentionTile(32, 32, 8, 3, programs=2)),
     (ANY, AttentionTile(64, 64, 8, 3)),
 ]
 # By the width of a value.
-EXPANDED: Table[AttentionTile] = [(128, AttentionTile(128, 64, 8, 3)), (ANY, AttentionTile(128, 64, 8, 2))]
+EXPANDED: Table[AttentionTile] = [(128, AttentionTile(128, 64, 8, 4)), (ANY, AttentionTile(128, 64, 8, 2))]
 
 
 def pick(table: Table[T], amount: float) -> T:
