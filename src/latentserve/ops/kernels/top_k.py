@@ -13,12 +13,12 @@ from torch import Tensor
 from latentserve.errors import ConfigError
 from latentserve.ops.batch import Batch
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
+from latentserve.ops.kernels.ordering import LOWEST_KEY, to_key
 from latentserve.ops.kernels.overlap import wait_for_inputs
 from latentserve.ops.sparse_attention import Selection
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the highest level
-ABSENT = tl.constexpr(-(2**31))
 LEAST_KEPT = 256
 VALUES_PER_THREAD = 16
 
@@ -29,13 +29,6 @@ def _visible(positions: tl.tensor, slots: tl.tensor, token: tl.tensor, RATIO: tl
 
 
 @triton.jit
-def _ordered(scores: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. Both zeros give 0, and nothing gives ABSENT."""
-    bits = scores.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-
-
-@triton.jit
 def _level_start(chunks: tl.tensor, level: tl.tensor) -> tl.tensor:
     """Where a token's maxima of this level, from 1 up, begin. Each level has a place for every chunk's."""
     return tl.multiple_of(chunks * ((CHUNK - (CHUNK >> 2 * (level - 1))) // 3), 4)
@@ -43,12 +36,12 @@ def _level_start(chunks: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _groups_of_four(pointer: tl.tensor, groups: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """The groups' ordered values, flat. Whole groups are loaded, for which all rows have room."""
+    """The groups' values as keys, [groups, 4]. Whole groups are loaded, for which all rows have room."""
     places = groups[:, None] * 4 + tl.arange(0, 4)
     values = tl.load(pointer + places, (groups * 4 < length)[:, None])
     if values.dtype == tl.float32:
-        values = _ordered(values)
-    return tl.where(places < length, values, ABSENT)
+        values = to_key(values)
+    return tl.where(places < length, values, LOWEST_KEY)
 
 
 @triton.jit(do_not_specialize=["first", "chunks"])
@@ -83,7 +76,7 @@ def _best(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tuple[tl.tensor, t
     At least k values reach `low`. Bisection raises it until exactly k do, or until it is the k-th best.
     """
     high = tl.max(values)
-    low = tl.maximum(low, tl.min(tl.where(values == ABSENT, high, values)))
+    low = tl.maximum(low, tl.min(tl.where(values == LOWEST_KEY, high, values)))
     while low < high:
         middle = (low | high) - ((low ^ high) >> 1)  # rounds up, and cannot overflow
         reaching = tl.sum((values >= middle).to(tl.int32))
@@ -132,7 +125,7 @@ def _descend(
         top = 0
         for level in tl.static_range(LEVELS):
             top += (length > (4 * KEPT << 2 * level)).to(tl.int32)
-        groups, low = in_order, ABSENT + 1
+        groups, low = in_order, LOWEST_KEY + 1
         for level in range(top, 0, -1):
             level_length = ((length - 1) >> 2 * level) + 1
             values = _groups_of_four(maxima + row * maxima_stride + _level_start(chunks, level), groups, level_length)
