@@ -19,6 +19,7 @@ from triton.testing import do_bench
 
 from benchmarks.shapes import Config, shape, write_shape
 from latentserve import LLM, SamplingParams
+from latentserve.runner.ceilings import measure_ceilings
 
 LAYERS = {"deepseek-v3.2": 6, "deepseek-v4-flash": 12}
 SHORT, LONG = 4096, 131072
@@ -119,13 +120,9 @@ def add_v4_layer(cost: Cost, config: Config, index: int) -> None:
 
 def measure_card() -> Ceilings:
     size = 8192
-    large, x = torch.randn(1 << 29, device="cuda"), torch.randn(size, size, dtype=torch.bfloat16, device="cuda")
-    fp8, one = x.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
-    calls = large.sum, lambda: x @ x.T, lambda: torch._scaled_mm(fp8, fp8.T, one, one, out_dtype=x.dtype)
-    seconds = (do_bench(call, warmup=5, rep=20, return_mode="median") / 1e3 for call in calls)
-    return Ceilings(
-        *(work / each for work, each in zip((large.nbytes, 2 * size**3, 2 * size**3), seconds, strict=True))
-    )
+    fp8, one = torch.randn(size, size, device="cuda").to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    milliseconds = do_bench(lambda: torch._scaled_mm(fp8, fp8.T, one, one, out_dtype=torch.bfloat16), warmup=5, rep=20)
+    return Ceilings(*measure_ceilings(torch.device("cuda"), torch.bfloat16), 2 * size**3 / milliseconds * 1e3)
 
 
 def seconds_for(llm: LLM, prompt: list[int], new: int) -> float:

@@ -1,11 +1,14 @@
 import pytest
 import torch
 
+from benchmarks.shapes import shape
 from latentserve.errors import ConfigError
 from latentserve.layers import sparse_attention
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
+from latentserve.ops.dispatch import use_kernels
 from tests.support.checkpoints import SMALL, errors, generate, random_prompts, write_checkpoint
+from tests.support.offline import assert_compiles, every_card, rehearse_model
 
 TOP_K = 24
 COMMON = SMALL | {
@@ -71,6 +74,26 @@ def test_the_wrong_pairing_in_the_indexer_shows_only_past_top_k(checkpoint):
     wrong = all_errors(checkpoint, generate(llm, random_prompts(100), prompt_logprobs=0))
     assert wrong[:TOP_K].max() < 1e-3
     assert wrong[TOP_K:].max() > 0.1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter runs only without a GPU")
+def test_interpreted_kernels_match_in_a_step_of_every_kind_of_span(tmp_path, monkeypatch, poisoned_memory):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("latentserve.runner.runner.use_kernels", lambda _: use_kernels())
+    checkpoint = write_checkpoint(tmp_path, V32 | {"num_hidden_layers": 1, "index_n_heads": 16})
+    prompts = random_prompts(2, TOP_K + 5, 18)
+    checkpoint.assert_matches(generate(checkpoint.llm(), prompts, max_tokens=2, prompt_logprobs=0))
+
+
+@pytest.mark.slow
+@every_card
+@pytest.mark.parametrize(("name", "cache"), [("deepseek-v3.2", "auto"), ("glm-5", "fp8")])
+def test_whole_model_compiles(capability, name, cache):
+    assert_compiles(rehearse, capability, name, cache)
+
+
+def rehearse(name, cache):
+    rehearse_model(shape(name, layers=1), kv_cache_dtype=cache)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

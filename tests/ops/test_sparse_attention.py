@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from benchmarks import sparse_kernels
 from latentserve.ops.sparse_attention import Selection, sparse_attention
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
+from tests.support.offline import assert_compiles, every_card
 from tests.support.sparse import any_card, listed, random_cache  # noqa: F401
 
 WIDTH, ROTARY = (512, 64) if ON_GPU else (32, 16)
@@ -64,3 +66,14 @@ def test_eight_bit_rows(dtype, poisoned_memory):
 def test_published_sizes_past_element_2_31(tokens, poisoned_memory):
     sources = [source([2048 - token for token in range(tokens)], [512, 64], first_row=2**31 // 576)]
     assert_kernel_matches(rand(tokens, 128, 512), rand(tokens, 128, 64), sources, 0.135, decode=True)
+
+
+def published_shapes():
+    sparse_kernels.scoring(512, 131072)()
+    sparse_kernels.selecting(1, 131072)()
+    sparse_kernels.attention(512, 32768, decode=False)()
+
+
+@every_card
+def test_scores_top_k_and_attention_compile(capability):
+    assert_compiles(published_shapes, capability)

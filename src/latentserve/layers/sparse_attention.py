@@ -40,7 +40,9 @@ class SparseAttention(LatentAttention):
         out = q.new_empty(len(q), self.heads, config.value_width)
         for run in runs:
             sources, decode = [(rows, selection.tokens(run))], run.start < batch.num_short_tokens
-            latent = sparse_attention(q_latent[run], q[run, :, config.nope_width :], sources, config.scale, None, decode)
+            latent = sparse_attention(
+                q_latent[run], q[run, :, config.nope_width :], sources, config.scale, None, decode
+            )
             grouped_linear(latent, self.kv_up, skip=config.nope_width, out=out[run])
         if dense.long_spans:
             expanded_attention(q, self.kv_up, rows, dense, config.scale, out)
