@@ -134,15 +134,21 @@ def _write_streams(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    new = tl.arange(0, STREAMS)[:, None]
-    shares += token * SHARES
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    streams += token * stride + column
     wait_for_inputs()
-    total = tl.load(shares + new) * tl.load(output + token * output_stride + column, column < HIDDEN).to(tl.float32)
+    terms = (tl.load(output + token * output_stride + column, column < HIDDEN),)
     for old in tl.static_range(STREAMS):
-        values = tl.load(streams + token * stride + old * HIDDEN + column, column < HIDDEN)
-        total += tl.load(shares + (1 + old) * STREAMS + new) * values.to(tl.float32)
-    tl.store(out + (token * STREAMS + new) * HIDDEN + column, total, column < HIDDEN)
+        terms += (tl.load(streams + old * HIDDEN, column < HIDDEN),)
+    totals = ()
+    for new in tl.static_range(STREAMS):
+        total = tl.zeros([BLOCK], tl.float32)
+        for term in tl.static_range(STREAMS + 1):
+            total += tl.load(shares + token * SHARES + term * STREAMS + new) * terms[term].to(tl.float32)
+        totals += (total,)
+    # No load may be moved above a store, so the stores come last.
+    for new in tl.static_range(STREAMS):
+        tl.store(out + (token * STREAMS + new) * HIDDEN + column, totals[new], column < HIDDEN)
 
 
 def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
