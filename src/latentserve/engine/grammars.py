@@ -1,7 +1,7 @@
 """The grammars of the running requests: compiled off the step loop, then consulted at every token."""
 
+import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,9 +20,14 @@ class Grammars:
     def __init__(self, info: EngineInfo, options: EngineOptions) -> None:
         self._info, self._options = info, options
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
-        self._compiler = cache(self._new_compiler)
+        self._lock = threading.Lock()
+        self._made: GrammarCompiler | None = None
         self.compiling: dict[int, tuple[CoreRequest, Future[Matcher]]] = {}
         self._matchers: dict[int, Matcher] = {}
+
+    def warm_up(self) -> None:
+        """Index the vocabulary now. Left to the first grammar, it holds the GIL, and so every request, for a second."""
+        self._compiler().index_vocabulary()
 
     def add(self, request: CoreRequest) -> None:
         self.compiling[request.id] = request, self._pool.submit(lambda: self._compiler().compile(request.grammar or ""))
@@ -57,16 +62,16 @@ class Grammars:
         matcher = self._matchers.get(update.id)
         if matcher is None:
             return
+        refused = False
         for count, token in enumerate(update.token_ids[:-1] if update.finish_reason else update.token_ids, 1):
-            if matcher.finished:  # reached only if the request ignores the model's stop ids
+            # A finished grammar is reached only if the request ignores the model's stop ids.
+            if matcher.finished or (refused := not matcher.accept(token)):
+                update.token_ids, update.scores = update.token_ids[:count], update.scores and update.scores[:count]
                 update.finish_reason = "stop"
-            elif matcher.accept(token):
-                continue
-            else:
-                update.finish_reason = "error"
-                update.error = f"The grammar could not be followed ({matcher.error}). Simplify it."
-            update.token_ids, update.scores = update.token_ids[:count], update.scores and update.scores[:count]
-            return
+                break
+        if refused or matcher.error:  # after an error it allows only stop ids, which must not pass for a clean end
+            update.finish_reason = "error"
+            update.error = matcher.error or "The grammar could not be followed. Simplify it."
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -81,6 +86,11 @@ class Grammars:
             matcher.fill_mask(masks[taken])
         matcher.rollback(taken)
         return masks.tobytes()
+
+    def _compiler(self) -> "GrammarCompiler":
+        with self._lock:
+            self._made = self._made or self._new_compiler()
+            return self._made
 
     def _new_compiler(self) -> "GrammarCompiler":
         from latentserve.text.generation import stop_ids

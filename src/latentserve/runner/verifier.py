@@ -44,7 +44,7 @@ class Verifier(Sampler):
         maybe = [
             (row, token, slot.stops_from)
             for row, (each, slot) in enumerate(zip(work, needs, strict=True))
-            if each.start - self._max_drafts < slot.stops_from
+            if slot.sampling.min_tokens and each.start - self._max_drafts < slot.stops_from
             for token in slot.sampling.stop_ids
         ]
         if maybe:

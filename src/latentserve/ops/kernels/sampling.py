@@ -179,6 +179,7 @@ def _draw_among_blocks(
     VOCAB: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCKS_PADDED: tl.constexpr,
+    RECORD: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     winners += 2 * (row * BLOCKS + tl.minimum(tl.arange(0, BLOCKS_PADDED), BLOCKS - 1))
@@ -186,16 +187,19 @@ def _draw_among_blocks(
     slot = tl.load(slots + row).to(tl.int64)
     _, token = first_largest(tl.load(winners), tl.load(winners + 1))
     tl.store(out + row, token)
-    tl.store(last_tokens + slot, token)
-    tl.atomic_add(counts + slot * VOCAB + token, 1, sem="relaxed")
+    if RECORD:
+        tl.store(last_tokens + slot, token)
+        tl.atomic_add(counts + slot * VOCAB + token, 1, sem="relaxed")
 
 
-def draw(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState, cutoffs: Tensor | None) -> Tensor:
+def draw(
+    logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState, cutoffs: Tensor | None, record: bool = True
+) -> Tensor:
     logits, (rows, vocab) = dense_rows(logits), logits.shape
     blocks = cdiv(vocab, _BLOCK)
     winners, out = (logits.new_empty(shape, dtype=torch.int32) for shape in ((rows, blocks, 2), (rows,)))
     inputs = logits, logits.stride(0), slots, positions, state.settings, state.seeds, cutoffs
     launch(_draw_in_blocks, (rows, blocks), *inputs, winners, vocab, _BLOCK, early=True)
-    outputs = state.counts, state.last_tokens, out, vocab, blocks, power_of_two(blocks)
+    outputs = state.counts, state.last_tokens, out, vocab, blocks, power_of_two(blocks), record
     launch(_draw_among_blocks, (rows,), winners, slots, *outputs, num_warps=1, early=True)
     return out

@@ -1,0 +1,57 @@
+"""Forcing accept counts: random weights would hardly ever accept a draft."""
+
+from types import SimpleNamespace
+
+import torch
+
+from latentserve.runner.proposer import Proposer
+from latentserve.scheduler.speculation import SpeculativeScheduler
+from tests.support.tiny import VOCAB, tiny_folder
+
+
+def speculative(method, drafts, **keys):
+    model = {"model": tiny_folder("grouped")} if method == "draft_model" else {}
+    return {"method": method, "num_speculative_tokens": drafts, "back_off": False} | model | keys
+
+
+class Scripts:
+    """Whatever the drafter, a request's drafts come from the script of its seed."""
+
+    def __init__(self, monkeypatch):
+        self.by_seed = {}
+        self.verdicts = []  # of each verified span: its true start, its drafts, and how many were accepted
+        self.first_logits = {}  # the drafter's own, for the first draft after a step, by seed and position
+        choose, new_sequence, finish = Proposer._choose, SpeculativeScheduler._new_sequence, SpeculativeScheduler.finish
+
+        def scripted_choice(proposer, logits, slots, positions):
+            choose(proposer, logits, slots, positions)
+            places = list(zip(proposer._sampler.seeds[slots].tolist(), positions.tolist(), strict=True))
+            if torch.equal(positions, proposer._frontier.positions[slots]):
+                self.first_logits |= dict(zip(places, logits, strict=True))
+            return slots.new_tensor([self.by_seed[seed][position + 1] for seed, position in places])
+
+        def scripted_sequence(scheduler, request):
+            sequence, script = new_sequence(scheduler, request), self.by_seed[request.sampling.seed]
+            if sequence.lookup:
+                sequence.lookup = SimpleNamespace(guess=lambda count: script[len(sequence.tokens) :][:count])
+            return sequence
+
+        def noted_finish(scheduler, step, result):
+            for work, sequence in zip(step.plan.work, step.sequences, strict=True):
+                if work.drafts and not sequence.finished:
+                    self.verdicts.append((len(sequence.tokens) - 1, work.drafts, len(result.token_ids[work.slot]) - 1))
+            return finish(scheduler, step, result)
+
+        monkeypatch.setattr(Proposer, "_choose", scripted_choice)
+        monkeypatch.setattr(SpeculativeScheduler, "_new_sequence", scripted_sequence)
+        monkeypatch.setattr(SpeculativeScheduler, "finish", noted_finish)
+
+    def add(self, seed, plain, right, vocab=VOCAB):
+        """Drafts that follow the result `plain`, but for a wrong one after every `right` right ones."""
+        output = plain.outputs[0].token_ids
+        drafts = [token if index % (right + 1) else (token + 1) % vocab for index, token in enumerate(output)]
+        self.by_seed[seed] = [*plain.prompt_token_ids, *drafts, *[3] * 40]
+
+    @property
+    def accept_counts(self):
+        return {accepted for _, _, accepted in self.verdicts}
