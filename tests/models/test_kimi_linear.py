@@ -45,7 +45,10 @@ CONFIG = SMALL | {
 }
 SLOT_GIB = 2 * 4 * (2 * 16 * 16 + 3 * 3 * 2 * 16 + 2) / 2**30  # two layers of state, convolution inputs and counts
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+@pytest.fixture(autouse=True)
+def _small_poisoned_cache(monkeypatch, poisoned_memory):
+    monkeypatch.setattr("latentserve.runner.memory.CPU_CACHE_BYTES", 8 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +206,20 @@ def test_preemption(checkpoint, runs_ahead):
     llm = checkpoint.llm(num_gpu_blocks_override=5, async_scheduling=runs_ahead)
     cached_tokens(checkpoint, llm, *random_prompts(60, 125, 58), max_tokens=12)
     assert llm._core.stats().preemptions > 0
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_rejected_drafts_leave_no_trace(checkpoint, runs_ahead):
+    speculation = {"method": "ngram", "num_speculative_tokens": 6, "back_off": False}
+    llm = checkpoint.llm(speculative_config=speculation, async_scheduling=runs_ahead, max_num_batched_tokens=60)
+    prompts = random_prompts(7, 100, vocab=2)
+    for cached in (0, 64):  # the snapshot is taken after a short span, whose last tokens are not yet in the state
+        results = generate(llm, prompts, max_tokens=24, temperature=1, seed=cached, logit_bias={0: 100, 1: 100})
+        assert results[1].num_cached_tokens == cached
+        for result in results:
+            expected = checkpoint.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids])
+            assert errors(result, expected).max() < 1e-3
+    assert 0 < llm._core.stats().accepted_draft_tokens < llm._core.stats().draft_tokens
 
 
 def test_requests_wait_when_memory_limits_the_slots(checkpoint, monkeypatch):
