@@ -43,7 +43,7 @@ class RawConfig:
 
     def choice(self, key: str, choices: Sequence[T], default: T | None = None) -> T:
         value = self.keys.get(key, default)
-        if value not in choices:
+        if not any(type(value) is type(choice) and value == choice for choice in choices):
             self.refuse(key, " or ".join(map(repr, choices)))
         return value
 
