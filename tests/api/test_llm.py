@@ -201,5 +201,5 @@ latentserve.LLM({str(folder)!r}, **{TINY}).chat({HELLO})
 assert not {{"fastapi", "uvicorn", "msgspec", "pydantic", "prometheus_client", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True, env=ENVIRONMENT)
-    program = "import sys, latentserve.server.run; assert 'torch' not in sys.modules"
+    program = "import sys, latentserve.cli.serve, latentserve.server.run; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, env=ENVIRONMENT)

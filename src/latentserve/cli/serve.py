@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 from latentserve.cli import flags
-from latentserve.engine.ranks.nodes import run_node
 from latentserve.errors import ConfigError
 from latentserve.server.settings import ServerSettings
 
@@ -64,6 +63,8 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
 def run(args: argparse.Namespace) -> None:
     options, text_options, settings = flags.engine_options(args), flags.text_options(args), server_settings(args)
     if options.node_rank > 0:
+        from latentserve.engine.ranks.nodes import run_node  # torch, which the HTTP process does without
+
         run_node(options)
     elif args.headless:
         raise ConfigError("The first node serves HTTP. Give --headless only with a --node-rank above 0.")
