@@ -137,10 +137,10 @@ def _write_streams(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     streams += token * stride + column
     wait_for_inputs()
-    terms = (tl.load(output + token * output_stride + column, column < HIDDEN),)
+    terms: tl.tuple = (tl.load(output + token * output_stride + column, column < HIDDEN),)
     for old in tl.static_range(STREAMS):
         terms += (tl.load(streams + old * HIDDEN, column < HIDDEN),)
-    totals = ()
+    totals: tl.tuple = ()
     for new in tl.static_range(STREAMS):
         total = tl.zeros([BLOCK], tl.float32)
         for term in tl.static_range(STREAMS + 1):
