@@ -83,21 +83,29 @@ def _start(arguments: dict[str, Any]) -> "LocalExecutor":
     return LocalExecutor(options, join(options, arguments["rank"], store))
 
 
+def ready(executor: "LocalExecutor") -> Reply:
+    return Reply(ready=Ready(executor.info, executor.capacity, executor.token_budget, executor.runs_ahead))
+
+
+def obey(executor: "LocalExecutor", order: Order) -> "Reply | Pending | None":
+    if order.plan is not None:
+        executor.forward(order.plan)
+        if not order.samples:
+            executor.sample({})
+    elif order.masks is not None:
+        pending = executor.sample(order.masks)
+        return pending if order.replies else None
+    elif order.count_experts:
+        return Reply(expert_tokens=executor.expert_tokens() or {})
+    return None
+
+
 def _serve(driver: Driver, executor: "LocalExecutor") -> None:
-    driver.replies.put(Reply(ready=Ready(executor.info, executor.capacity, executor.token_budget, executor.runs_ahead)))
     gc.freeze()  # a full collection over torch and the model would stall a step, and with it every rank
+    driver.replies.put(ready(executor))
     while True:
-        order = driver.orders.get()
-        if order.plan is not None:
-            executor.forward(order.plan)
-            if not order.samples:
-                executor.sample({})
-        elif order.masks is not None:
-            pending = executor.sample(order.masks)
-            if order.replies:
-                driver.replies.put(pending)
-        elif order.count_experts:
-            driver.replies.put(Reply(expert_tokens=executor.expert_tokens() or {}))
+        if (reply := obey(executor, driver.orders.get())) is not None:
+            driver.replies.put(reply)
 
 
 def main() -> None:
