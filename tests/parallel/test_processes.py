@@ -93,9 +93,8 @@ def test_a_refusal_of_the_ranks_reaches_the_user():
 def test_no_rank_outlives_a_killed_script_nor_runs_it_again(tmp_path):
     """The script has no guard for `__main__`, and is killed while its ranks are still starting."""
     script = tmp_path / "script.py"
-    script.write_text(
-        f"from latentserve import LLM\nprint('began', flush=True)\nLLM({stored_model('grouped')!r}, **{SMALL_ENGINE | TENSOR})"
-    )
+    call = f"LLM({stored_model('grouped')!r}, **{SMALL_ENGINE | TENSOR})"
+    script.write_text(f"from latentserve import LLM\nprint('began', flush=True)\n{call}")
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=ENVIRONMENT) as parent:
         try:
             wait_for(lambda: len(psutil.Process(parent.pid).children()) == 2, 120)
