@@ -10,7 +10,8 @@ from latentserve import SamplingParams
 from latentserve.messages import CoreRequest
 from tests.support.ranks import DATA, EXPERT, HAVE_MTP, PIPELINE, TENSOR, small_llm, stored_model, threaded_llm
 
-PROMPTS = [random.Random(length).choices(range(VOCAB), k=length) for length in (1, 17, 70)] + [[5, 6, 7] * 88]
+PROMPTS = [random.Random(length).choices(range(VOCAB), k=length) for length in (1, 17, 70)]
+PROMPTS.append([token % VOCAB for token in range(264)])  # with every token in it, ngram always has a draft
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=2)
 SAMPLED = SamplingParams(seed=1, top_p=0.9, repetition_penalty=1.2, max_tokens=4, ignore_eos=True, logprobs=0)
 PARAMS = [GREEDY, SAMPLED, GREEDY, GREEDY]
@@ -72,7 +73,8 @@ def test_everything_at_once(kind):
 def test_a_pipeline_accepts_drafts(kind):
     """The model drafts for itself, or finds a forced token again, so that earlier stages must follow acceptances."""
     drafter = {"model": stored_model(kind)} if kind == "grouped" else {"method": "ngram", "prompt_lookup_min": 1}
-    params = SamplingParams(seed=2, max_tokens=24, ignore_eos=True, logprobs=2, logit_bias={5: 9.0, 6: 7.5})
+    bias = None if kind == "grouped" else {5: 9.0, 6: 7.5}
+    params = SamplingParams(seed=2, max_tokens=24, ignore_eos=True, logprobs=2, logit_bias=bias)
     with small_llm(kind) as llm:
         wanted = run(llm, PROMPTS[:3], params)
     with threaded_llm(kind, speculative_config=drafter | {"num_speculative_tokens": 3}, **PIPELINE) as llm:
