@@ -4,11 +4,11 @@ import random
 from functools import cache
 
 import pytest
-from tests.support.tiny import KINDS, VOCAB, assert_same, run
 
 from latentserve import SamplingParams
 from latentserve.messages import CoreRequest
 from tests.support.ranks import DATA, EXPERT, HAVE_MTP, PIPELINE, TENSOR, small_llm, stored_model, threaded_llm
+from tests.support.tiny import KINDS, VOCAB, assert_same, run
 
 PROMPTS = [random.Random(length).choices(range(VOCAB), k=length) for length in (1, 17, 70)]
 PROMPTS.append([token % VOCAB for token in range(264)])  # with every token in it, ngram always has a draft

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from tests.support.tiny import assert_same, run
 
 from latentserve import SamplingParams
 from latentserve.engine.ranks import protocol
@@ -22,6 +21,7 @@ from latentserve.errors import ConfigError, EngineError
 from latentserve.options import EngineOptions
 from tests.server.harness import ENVIRONMENT, is_gone, serving, wait_for
 from tests.support.ranks import DATA, EXPERT, PIPELINE, SMALL_ENGINE, TENSOR, small_llm, stored_model
+from tests.support.tiny import assert_same, run
 
 PROMPTS = [[3], list(range(130)), [9, 8, 7] * 6]
 GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=2)

@@ -14,7 +14,6 @@ from unittest import mock
 import msgspec
 import torch
 from safetensors.torch import save_file
-from tests.support.tiny import tiny_folder
 
 from latentserve import LLM
 from latentserve.checkpoint.loader import Loader
@@ -27,6 +26,7 @@ from latentserve.options import EngineOptions
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
 from latentserve.parallel.place import ALONE, find_place
+from tests.support.tiny import tiny_folder
 
 TENSOR, PIPELINE, DATA = ({f"{kind}_parallel_size": 2} for kind in ("tensor", "pipeline", "data"))
 EXPERT = {"enable_expert_parallel": True}

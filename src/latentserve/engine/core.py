@@ -32,6 +32,9 @@ class Core(Protocol):
 
     def reset_prefix_cache(self) -> None: ...
 
+    def prepare_grammars(self) -> None:
+        """Index the vocabulary now, so that the first grammar stalls nobody."""
+
     def close(self) -> None: ...
 
 
@@ -99,6 +102,9 @@ class EngineCore:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.reset_prefix_cache()
+
+    def prepare_grammars(self) -> None:
+        self._grammars.warm_up()
 
     def close(self) -> None:
         self._grammars.close()

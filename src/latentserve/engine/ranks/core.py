@@ -89,6 +89,10 @@ class ParallelCore:
         for replica in self.replicas:
             replica.reset_prefix_cache()
 
+    def prepare_grammars(self) -> None:
+        for replica in self.replicas:
+            replica.prepare_grammars()
+
     def close(self) -> None:
         for replica in self.replicas:
             replica.close()
