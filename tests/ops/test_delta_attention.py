@@ -177,6 +177,7 @@ def launch_at_full_size():
     heads, width, half = 32, 128, torch.bfloat16
     with torch.device("cpu"):
         batch = make_batch([(5, 2), (0, 100)], "cpu")
+    batch.spans = batch.spans.to("meta")
     shapes = (3, heads, width), (2, heads, width), (heads,)
     inputs = DeltaInputs(*(torch.empty(102, *shape, dtype=half) for shape in shapes))
     weights = random_weights(heads, width)

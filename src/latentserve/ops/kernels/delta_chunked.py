@@ -12,7 +12,7 @@ With T = inverse(I + beta * pair(k) below the diagonal) * beta.T, and S the stat
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -31,7 +31,7 @@ LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
 STRONGEST_DECAY = tl.constexpr(-1000.0)  # as a log2: it leaves nothing of the state, and is finite in float16
 
-SETTINGS = {"prepare": {"num_warps": 4}, "scan": {"num_warps": 4}, "finish": {"num_warps": 8}}
+SETTINGS: dict[str, Any] = {"prepare": {"num_warps": 4}, "scan": {"num_warps": 4}, "finish": {"num_warps": 8}}
 MASK_STAGES = tl.constexpr(2)
 SCAN_COLUMNS = 64  # of the state, for one program
 
@@ -50,11 +50,10 @@ class Prepared(NamedTuple):
 def chunked_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, batch: Batch, out: Tensor) -> None:
     tokens, heads, width = out.shape
     spans, chunks = batch.spans[batch.num_short_spans :], batch.once("delta chunks", lambda: _list_chunks(batch))
-    prepared = Prepared(
-        *(out.new_empty(heads, tokens, columns) for columns in (width, width, width, width, CHUNK.value)),
-        decays=out.new_empty(tokens // CHUNK.value + len(spans), heads, width, dtype=torch.float32),
-    )
-    sizes = {"HEADS": heads, "WIDTH": width, "DRAFTS": cache.drafts}
+    factors = [out.new_empty(heads, tokens, columns) for columns in (width, width, width, width, CHUNK.value)]
+    decays = out.new_empty(tokens // CHUNK.value + len(spans), heads, width, dtype=torch.float32)
+    prepared = Prepared._make([*factors, decays])
+    sizes: dict[str, Any] = {"HEADS": heads, "WIDTH": width, "DRAFTS": cache.drafts}
     sources, strides = (inputs, weights, cache, spans, chunks), tuple(tl.constexpr(each.stride(0)) for each in inputs)
     by_chunk, columns = (heads * len(chunks),), min(width, SCAN_COLUMNS)
     launch(_prepare, by_chunk, *sources, _masks(out.device), prepared, tokens, strides, **sizes, **SETTINGS["prepare"])
@@ -108,7 +107,7 @@ def _prepare(
     DRAFTS: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = HEADS * WIDTH
-    STORED: tl.constexpr = inputs.qkv.dtype.element_ty
+    STORED: tl.constexpr = inputs.qkv.dtype.element_ty  # type: ignore[attr-defined]
     # Queries, keys and T are at most about one, so they can have the three more bits of float16.
     FINE: tl.constexpr = tl.float16 if STORED.is_bf16() else STORED
     chunk, head = chunks + tl.program_id(0) // HEADS * 2, tl.program_id(0) % HEADS
