@@ -4,8 +4,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.interpreter import interpret_kernels
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    interpret_kernels()
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
