@@ -45,8 +45,8 @@ def common_block(format: Format, parts: Sequence[Part]) -> tuple[int, int]:
         if ragged_words or common_columns(format, [part]) < format.fewest_columns:
             raise ConfigError(
                 f"The {part.shape[1]} columns of {part.module} cannot be taken in runs of {len(part.columns)}: "
-                f"its quantised format needs multiples of {format.fewest_columns}. Use a smaller tensor_parallel_size, or a "
-                "checkpoint in another format."
+                f"its quantised format needs multiples of {format.fewest_columns}. Use a smaller "
+                "tensor_parallel_size, or a checkpoint in another format."
             )
     starts = [part.rows.start for part in parts] if format.block[0] != WHOLE else []
     height = gcd(format.largest_block[0], format.block[0], *starts, *(len(part.rows) for part in parts[:-1]))
