@@ -172,7 +172,9 @@ class Loader:
         if rule is None:
             return None
         format, prefix, (rows, columns) = rule.format, f"{part.module}.", part.shape
-        values = self._claim(prefix + format.values_name, [(rows, columns // format.packing)], [format.stored_dtype])
+        values = self._claim(
+            prefix + format.values_name, [(rows, columns // format.stored_packing)], [format.stored_dtype]
+        )
         names = [prefix + name for name in rule.scale_names]
         blocks = count_blocks(part.shape, format.block)
         shapes = [blocks, *_SINGLE_VALUE] if blocks == (1, 1) else [blocks]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -37,6 +37,10 @@ class Encoding(ABC):
     @abstractmethod
     def decode(self, values: Tensor) -> Tensor:
         """Rows of `Quantised.values` as float32, before scaling."""
+
+    @abstractmethod
+    def tile_loader(self) -> Any:
+        """The Triton function through which kernels read such a weight: see `kernels.weights.load_plain`."""
 
     def decode_scales(self, scales: Tensor) -> Tensor:
         return scales.float()

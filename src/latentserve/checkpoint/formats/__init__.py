@@ -23,8 +23,9 @@ class Format(Encoding):
 
     values_name: ClassVar[str] = "weight"
     stored_dtype: ClassVar[str]  # as safetensors spells it
-    dtype: ClassVar[torch.dtype]  # of the values on the device, whose elements are as wide as the stored ones
-    packing: ClassVar[int] = 1  # columns in one such element
+    stored_packing: ClassVar[int] = 1  # columns in one stored element
+    dtype: ClassVar[torch.dtype]  # of the values on the device
+    packing: ClassVar[int] = 1
     stored_scale_dtypes: ClassVar[tuple[str, ...]] = tuple(SCALE_DTYPES)
     layouts: ClassVar[tuple[str, ...]] = ()  # what compressed-tensors calls files in this format
     unread_names: ClassVar[tuple[str, ...]] = ()  # companions that may be there, and that say nothing new

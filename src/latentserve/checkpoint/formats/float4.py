@@ -3,9 +3,13 @@
 The low nibble of a byte is the even column. A scale is kept as its exponent byte (E8M0).
 """
 
+from importlib.util import find_spec
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from latentserve.checkpoint import nibbles
 from latentserve.checkpoint.formats import Format
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the codes 0 to 7; bit 3 is the sign
@@ -13,8 +17,9 @@ _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the codes 0 to 7; bit 3 is the 
 
 class Float4(Format):
     stored_dtype = "I8"
-    dtype = torch.int8
-    packing = 2
+    stored_packing = 2
+    dtype = torch.int16
+    packing = 4
     stored_scale_dtypes = ("F8_E8M0",)
     largest_block = (1, 32)
     fewest_columns = 32
@@ -22,10 +27,15 @@ class Float4(Format):
     def supports_block(self) -> bool:
         return self.block == self.largest_block
 
+    def arrange(self, stored: Tensor) -> Tensor:
+        return nibbles.interleave(stored)
+
+    def tile_loader(self) -> Any:
+        return _load_tile
+
     def decode(self, values: Tensor) -> Tensor:
         magnitudes = torch.tensor(_MAGNITUDES, device=values.device)
-        codes = torch.stack([values & 15, (values >> 4) & 15], -1).flatten(1)
-        return torch.cat([magnitudes, -magnitudes])[codes.int()]
+        return torch.cat([magnitudes, -magnitudes])[nibbles.codes(values).int()]
 
     def draw(self, values: Tensor, generator: torch.Generator) -> float:
         values.view(torch.uint8).random_(generator=generator)
@@ -42,3 +52,46 @@ class Float4(Format):
 
 
 FORMAT = Float4
+
+if find_spec("triton"):  # the references do without it
+    import triton
+    import triton.language as tl
+
+    from latentserve.ops.kernels.overlap import ON_GPU
+    from latentserve.ops.kernels.scaling import join_planes, load_run, load_scales, nibble_planes, scale_groups
+
+    # An integer product copies a nibble to the sign's place and to where exponent and mantissa meet. Masked, that is
+    # the bfloat16 of its value over 2^126. Each instruction serves two values.
+    _EXPAND = tl.constexpr(
+        "{ .reg .b32 t, gain, zero; mov.b32 gain, 0x7E807E80; mov.b32 zero, 0x80008000;"
+        + "".join(
+            f"shr.u32 t, $4, {plane // 2 * 8}; and.b32 t, t, {0x000F000F << plane % 2 * 4};"
+            f"mul.lo.u32 t, t, {0x1040 >> plane % 2 * 4}; and.b32 t, t, 0x81C081C0;"
+            f"fma.rn.bf16x2 ${plane}, t, gain, zero;"
+            for plane in range(4)
+        )
+        + "}"
+    )
+
+    @triton.jit
+    def _load_tile(
+        values: tl.tensor,
+        scales: tl.tensor,
+        rows: tl.tensor,
+        start: tl.tensor,
+        COLUMNS: tl.constexpr,
+        SCALE_BLOCK: tl.constexpr,
+        BLOCK: tl.constexpr,
+    ) -> tl.tensor:
+        words = load_run(values + rows * (COLUMNS // 4), start // 4, COLUMNS // 4, BLOCK // 4)
+        exponents = load_scales(scales, rows, start, COLUMNS, SCALE_BLOCK, BLOCK)
+        if ON_GPU:
+            tile = join_planes(
+                *tl.inline_asm_elementwise(_EXPAND, "=r,=r,=r,=r,r", [words], (tl.bfloat16,) * 4, True, 2)
+            )
+            powers = (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
+        else:
+            codes = join_planes(*nibble_planes(words)).to(tl.int32)
+            tile = ((codes >> 3 << 31) | ((codes & 7) << 22)).to(tl.float32, bitcast=True) * 2.0**126
+            powers = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        return scale_groups(tile, powers)

@@ -1,5 +1,7 @@
 """FP8 (E4M3) with a scale for each block of 128 x 128, as DeepSeek publishes it, or for each row."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,6 +27,11 @@ class Float8(Format):
 
     def decode(self, values: Tensor) -> Tensor:
         return values.float()
+
+    def tile_loader(self) -> Any:
+        from latentserve.ops.kernels.scaling import load_bytes
+
+        return load_bytes
 
     def draw(self, values: Tensor, generator: torch.Generator) -> float:
         deviation = _LARGEST / 8

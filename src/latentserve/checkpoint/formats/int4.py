@@ -3,25 +3,35 @@
 Column 8j + k is in bits 4k to 4k + 3 of word j, and stands for its nibble minus 8.
 """
 
+from importlib.util import find_spec
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from latentserve.checkpoint import nibbles
 from latentserve.checkpoint.formats import SCALE_DTYPES, Format
 
 
 class Int4(Format):
     values_name = "weight_packed"
     stored_dtype = "I32"
-    dtype = torch.int32
-    packing = 8
+    stored_packing = 8
+    dtype = torch.int16
+    packing = 4
     unread_names = ("weight_shape",)
     layouts = ("pack-quantized",)
     largest_block = (1, 128)
     fewest_columns = 32
 
+    def arrange(self, stored: Tensor) -> Tensor:
+        return nibbles.interleave(stored)
+
+    def tile_loader(self) -> Any:
+        return _load_tile
+
     def decode(self, values: Tensor) -> Tensor:
-        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=values.device)
-        return ((values[..., None] >> shifts) & 15).flatten(1).float() - 8
+        return nibbles.codes(values).float() - 8
 
     def draw(self, values: Tensor, generator: torch.Generator) -> float:
         values.view(torch.uint8).random_(generator=generator)
@@ -33,3 +43,40 @@ class Int4(Format):
 
 
 FORMAT = Int4
+
+if find_spec("triton"):  # the references do without it
+    import triton
+    import triton.language as tl
+
+    from latentserve.ops.kernels.overlap import ON_GPU
+    from latentserve.ops.kernels.scaling import join_planes, load_run, load_scales, nibble_planes, scale_groups
+
+    # Put into the mantissa of 128, a nibble reads as 128 plus itself. Then 136 is taken off, for two values at once.
+    _EXPAND = tl.constexpr(
+        "{ .reg .b32 t, one, offset; mov.b32 one, 0x3F803F80; mov.b32 offset, 0xC308C308;"
+        + "".join(
+            f"shr.u32 t, $4, {4 * plane}; lop3.b32 t, t, 0x000F000F, 0x43004300, 0xEA;"
+            f"fma.rn.bf16x2 ${plane}, t, one, offset;"
+            for plane in range(4)
+        )
+        + "}"
+    )
+
+    @triton.jit
+    def _load_tile(
+        values: tl.tensor,
+        scales: tl.tensor,
+        rows: tl.tensor,
+        start: tl.tensor,
+        COLUMNS: tl.constexpr,
+        SCALE_BLOCK: tl.constexpr,
+        BLOCK: tl.constexpr,
+    ) -> tl.tensor:
+        words = load_run(values + rows * (COLUMNS // 4), start // 4, COLUMNS // 4, BLOCK // 4)
+        if ON_GPU:
+            tile = join_planes(
+                *tl.inline_asm_elementwise(_EXPAND, "=r,=r,=r,=r,r", [words], (tl.bfloat16,) * 4, True, 2)
+            )
+        else:
+            tile = join_planes(*nibble_planes(words)).to(tl.float32) - 8
+        return scale_groups(tile, load_scales(scales, rows, start, COLUMNS, SCALE_BLOCK, BLOCK))

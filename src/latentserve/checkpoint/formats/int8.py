@@ -1,5 +1,7 @@
 """INT8 with a scale for each row or for the whole matrix: compressed-tensors' W8A8."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,11 @@ class Int8(Format):
 
     def decode(self, values: Tensor) -> Tensor:
         return values.float()
+
+    def tile_loader(self) -> Any:
+        from latentserve.ops.kernels.scaling import load_bytes
+
+        return load_bytes
 
     def draw(self, values: Tensor, generator: torch.Generator) -> float:
         values.random_(-127, 128, generator=generator)

@@ -18,7 +18,7 @@ from latentserve.ops.kernels import tiles
 from latentserve.ops.kernels.absorbed_attention import LOG2_E
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled
 from latentserve.ops.kernels.launch import card, cdiv, launch, power_of_two
-from latentserve.ops.kernels.linear import linear
+from latentserve.ops.kernels.linear import long_linear
 from latentserve.ops.kernels.norm import dense_rows
 from latentserve.ops.weight import Weight
 
@@ -183,4 +183,4 @@ def expanded_attention(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch,
             *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
             *(rank, width - rank, batch.page_size, _KEY_RUN, 16),
         )
-        attend_pass(q, linear(latents[:, :rank], kv_up), latents, query_blocks, scale, out, log_sums, tile)
+        attend_pass(q, long_linear(latents[:, :rank], kv_up), latents, query_blocks, scale, out, log_sums, tile)

@@ -1,39 +1,60 @@
 """The experts' networks: straight from the ids for a token or two, and sorted by expert for more."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.experts import Experts
-from latentserve.ops.kernels import tiles
+from latentserve.ops.kernels import format_tiles, tiles
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
 from latentserve.ops.kernels.matmul import Assignment, matmul
 from latentserve.ops.kernels.matvec import matvec, sum_experts
 from latentserve.ops.kernels.norm import dense_rows
 from latentserve.ops.kernels.overlap import wait_for_inputs
+from latentserve.ops.kernels.rounding import empty_rounded, prepare_input, round_input, takes_rounded
+from latentserve.ops.rounding import Rounded
+from latentserve.ops.weight import Quantised
 
 
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
-    x, (tokens, choices), hidden = dense_rows(x), ids.shape, x.shape[1]
+    x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
-    inner, out = x.new_empty(tokens, choices, experts.down.columns), x.new_empty(tokens, hidden)
     if tokens <= tiles.VECTOR_TOKENS:
-        matvec(
-            *(x, experts.gate_up, inner, tiles.EXPERT_UP_VECTOR),
+        up_tile, down_tile = tiles.EXPERT_UP_VECTOR, tiles.EXPERT_DOWN_VECTOR
+        if isinstance(experts.gate_up, Quantised):
+            up_tile, down_tile = format_tiles.VECTOR.expert_up, format_tiles.VECTOR.expert_down
+        inner = matvec(
+            *(x, experts.gate_up, x.new_empty(tokens, choices, experts.down.columns), up_tile),
             gated=True,
             limit=experts.limit,
             ids=ids,
             experts=experts.number,
             shared=experts.shared,
         )
-        return sum_experts(inner, ids, weights, experts.down, residual, out, tiles.EXPERT_DOWN_VECTOR)
-    assignment, parts = assign(ids, experts.number), x.new_empty(tokens, choices, hidden)
+        return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile)
+    assignment, parts = assign(ids, experts.number), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / experts.number
-    up_tile, down_tile = tiles.pick(tiles.EXPERT_UP, load), tiles.pick(tiles.EXPERT_DOWN, load)
-    matmul(x, experts.gate_up, inner, up_tile, gated=True, limit=experts.limit, assignment=assignment)
-    matmul(inner, experts.down, parts, down_tile, assignment=assignment)
+    tile = tiles.pick(format_tiles.matrix_tiles(experts.down, takes_rounded(experts.down)).expert_down, load)
+    matmul(_inner(x, choices, experts, assignment, load), experts.down, parts, tile, assignment=assignment)
     return combine(parts, ids, weights, residual, out)
+
+
+def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, load: float) -> Tensor | Rounded:
+    """The input of the experts' second product: [tokens, choices, width]."""
+    gate_up, down, shape = experts.gate_up, experts.down, (x.shape[0], choices)
+    tile = tiles.pick(format_tiles.matrix_tiles(gate_up, takes_rounded(gate_up)).expert_up, load)
+    inputs = prepare_input(x, gate_up)
+    fill = partial(matmul, inputs, gate_up, tile=tile, gated=True, limit=experts.limit, assignment=assignment)
+    if takes_rounded(down) and tile.rows == 2 * down.block[1] and down.input_scale is None:
+        fill(rounded := empty_rounded(down, *shape))
+        return rounded
+    fill(inner := x.new_empty(*shape, down.columns))
+    if takes_rounded(down):
+        return Rounded(*(tensor.unflatten(0, shape) for tensor in round_input(inner.flatten(0, 1), down)))
+    return inner
 
 
 @triton.jit(do_not_specialize=["pairs", "tokens"])

@@ -46,7 +46,7 @@ def _store_and_absorb(
     LOAD: tl.constexpr,
     COLUMNS: tl.constexpr,
     STORED_COLUMNS: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
     NOPE: tl.constexpr,
@@ -82,7 +82,7 @@ def _store_and_absorb(
         job, nope = program - tokens, tl.arange(0, NOPE_PADDED)
         start, head = job % BLOCKS * BLOCK, job // BLOCKS % HEADS
         rows = (head * HEAD_ROWS + tl.minimum(nope, NOPE - 1)).to(tl.int64)
-        key_up = LOAD(values, scales, rows, start, COLUMNS, SCALE_ROWS, BLOCK).to(q.dtype.element_ty)
+        key_up = LOAD(values, scales, rows, start, COLUMNS, SCALE_BLOCK, BLOCK).to(q.dtype.element_ty)
         wait_for_inputs()
         block = (job // (BLOCKS * HEADS) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
         wanted = (block < absorb) & (nope[None, :] < NOPE)

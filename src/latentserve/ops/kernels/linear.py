@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from latentserve.ops.kernels import tiles
+from latentserve.ops.kernels import format_tiles, tiles
 from latentserve.ops.kernels.matmul import matmul
 from latentserve.ops.kernels.matvec import matvec
-from latentserve.ops.kernels.norm import dense_rows, rms_norm
+from latentserve.ops.kernels.norm import dense_rows
+from latentserve.ops.kernels.rounding import prepare_input, takes_rounded
 from latentserve.ops.norm import Norm
-from latentserve.ops.weight import Weight
+from latentserve.ops.weight import Quantised, Weight
 
 
 def linear(
@@ -25,13 +26,22 @@ def linear(
     out = x.new_empty(tokens, weight.rows, dtype=out_dtype)
     if tokens <= tiles.VECTOR_TOKENS:
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, normed=normed, residual=residual)
-    if norm is not None:
-        x = rms_norm(x, norm, normed)
-    if tokens <= tiles.OWN_MATMUL_TOKENS or not weight.values.dtype == x.dtype == out.dtype:
-        return matmul(x, weight, out, _tile(tokens, weight.rows), residual=residual)
-    if residual is None:
-        return torch.mm(x, weight.values.T, out=out)
-    return torch.addmm(residual, x, weight.values.T, out=out)
+    inputs = prepare_input(x, weight, norm, normed)
+    if isinstance(inputs, Tensor) and tokens > tiles.OWN_MATMUL_TOKENS and weight.values.dtype == x.dtype == out.dtype:
+        if residual is None:
+            return torch.mm(inputs, weight.values.T, out=out)
+        return torch.addmm(residual, inputs, weight.values.T, out=out)
+    matmul(inputs, weight, out, _tile(weight, tokens, weight.rows, takes_rounded(weight)), residual=residual)
+    return out
+
+
+def long_linear(x: Tensor, weight: Weight) -> Tensor:
+    """For rows whose number does not follow from the step's token count: one kernel variant serves any number."""
+    if not isinstance(weight, Quantised):
+        return torch.mm(x, weight.values.T)
+    out = x.new_empty(x.shape[0], weight.rows)
+    matmul(prepare_input(x, weight), weight, out, _tile(weight, tiles.ANY, weight.rows, takes_rounded(weight)))
+    return out
 
 
 def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: float | None = None) -> Tensor:
@@ -39,23 +49,29 @@ def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: 
     out = x.new_empty(tokens, weight.rows // 2)
     if tokens <= tiles.VECTOR_TOKENS:
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, gated=True, limit=limit)
-    x = x if norm is None else rms_norm(x, norm)
-    return matmul(x, weight, out, _tile(tokens, weight.rows), gated=True, limit=limit)
+    tile = _tile(weight, tokens, weight.rows, takes_rounded(weight))
+    matmul(prepare_input(x, weight, norm), weight, out, tile, gated=True, limit=limit)
+    return out
 
 
 def grouped_linear(x: Tensor, weight: Weight, *, skip: int = 0, out: Tensor | None = None) -> Tensor:
+    """Its input is never rounded: a checkpoint's activation scale is not for attention's absorbed form."""
     x, (tokens, groups, _) = dense_rows(x), x.shape
     outputs = weight.rows // groups - skip
     out = x.new_empty(tokens, groups, outputs) if out is None else out
     if tokens <= tiles.VECTOR_TOKENS:
         return matvec(x, weight, out, _vector_tile(weight))
-    tile = _tile(tokens, groups * outputs)
-    return matmul(x, weight, out, tile._replace(rows=min(tile.rows, 128)))
+    tile = _tile(weight, tokens, groups * outputs, rounded=False)
+    matmul(x, weight, out, tile._replace(rows=min(tile.rows, 128)))
+    return out
 
 
 def _vector_tile(weight: Weight) -> tiles.VectorTile:
+    if isinstance(weight, Quantised):
+        return format_tiles.VECTOR.narrow if weight.columns <= 1024 else format_tiles.VECTOR.wide
     return tiles.VECTOR_NARROW if weight.columns <= 1024 else tiles.pick(tiles.VECTOR, weight.rows)
 
 
-def _tile(tokens: int, rows: int) -> tiles.Tile:
-    return tiles.pick(tiles.DENSE_FEW_ROWS if rows <= tiles.FEW_ROWS else tiles.DENSE, tokens)
+def _tile(weight: Weight, tokens: float, rows: int, rounded: bool) -> tiles.Tile:
+    tables = format_tiles.matrix_tiles(weight, rounded)
+    return tiles.pick(tables.dense_few_rows if rows <= tiles.FEW_ROWS else tables.dense, tokens)

@@ -1,17 +1,23 @@
 """Products on tensor cores: dense, by group, or by expert."""
 
+from math import ceil
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
 from latentserve.ops.kernels.overlap import wait_for_inputs
+from latentserve.ops.kernels.products import sum_expanded, sum_float8, sum_int8
+from latentserve.ops.kernels.rounding import round_groups
 from latentserve.ops.kernels.tiles import Tile, fit
 from latentserve.ops.kernels.weights import output_rows, prefetch_rows, swiglu, weight_arguments
-from latentserve.ops.weight import Weight
+from latentserve.ops.rounding import Rounded
+from latentserve.ops.weight import Quantised, Weight
 
+AHEAD = 1
 _PREFETCH_BYTES = 24 << 20  # what L2 keeps until it is used
 _BAND = tl.constexpr(8)  # token blocks that go through the weight together, so that both operands stay in L2
 
@@ -33,7 +39,7 @@ def expert_block(
     EXPERTS_PADDED: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The index-th block of pairs: its expert (`EXPERTS` or more past the last block), its pairs, and which are real."""
+    """The index-th block of pairs: its expert (`EXPERTS` or more past the end), its pairs, and which are real."""
     experts = tl.arange(0, EXPERTS_PADDED)
     sizes = tl.load(counts + experts, experts < EXPERTS, other=0)
     blocks = tl.cdiv(sizes, TOKENS)
@@ -48,8 +54,10 @@ def expert_block(
 def _matmul(
     x: tl.tensor,
     x_stride: int,
-    x_group_stride: int,
+    x_group_stride: int | None,
+    x_scales: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     tokens: int,
     counts: tl.tensor,
     members: tl.tensor,
@@ -60,7 +68,7 @@ def _matmul(
     LOAD: tl.constexpr,
     COLUMNS: tl.constexpr,
     STORED_COLUMNS: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     RUNS: tl.constexpr,
     RUNS_PADDED: tl.constexpr,
@@ -73,6 +81,9 @@ def _matmul(
     DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
     PREFETCH: tl.constexpr,
+    UP_SCALES: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
     program = tl.program_id(0)
@@ -90,30 +101,28 @@ def _matmul(
         if run >= RUNS:
             return
         pairs = pairs.to(tl.int64)
-    rows = output_rows(block, OUTPUTS, ROWS, GATED) + (run + 1).to(tl.int64) * RUN_ROWS - OUTPUTS * (1 + GATED)
+    first_row = (run + 1).to(tl.int64) * RUN_ROWS - OUTPUTS * (1 + GATED)
+    rows = first_row + output_rows(block, OUTPUTS, ROWS, GATED)
     if counts is None:
         if PREFETCH:
             prefetch_rows(values, rows, STORED_COLUMNS)
         wait_for_inputs()
 
-    x += (pairs // GROUPS * x_stride + pairs % GROUPS * x_group_stride)[:, None]
-    if SWAP:
-        result = tl.zeros((ROWS, TOKENS), tl.float32)
+    x += (pairs // GROUPS * x_stride)[:, None]
+    if x_group_stride is not None:
+        x += (pairs % GROUPS * x_group_stride)[:, None]
+    if x_scales is None:
+        result = sum_expanded(x, real, values, scales, rows, LOAD, COLUMNS, SCALE_BLOCK, DEPTH, SWAP)
     else:
-        result = tl.zeros((TOKENS, ROWS), tl.float32)
-    for step in range((COLUMNS + DEPTH - 1) // DEPTH):
-        columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        if COLUMNS % DEPTH == 0:
-            inputs = tl.load(x + columns, real[:, None], other=0.0)
+        SCALES: tl.constexpr = (COLUMNS + SCALE_BLOCK[1] - 1) // SCALE_BLOCK[1]
+        x_scales += (pairs // GROUPS if x_group_stride is None else pairs) * SCALES
+        w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
+        if values.dtype.element_ty == tl.int8:
+            result = sum_int8(x, x_scales, real, w, w_scales, COLUMNS, DEPTH, SWAP)
         else:
-            inputs = tl.load(x + columns, real[:, None] & (columns < COLUMNS), other=0.0)
-        tile = LOAD(values, scales, rows, step * DEPTH, COLUMNS, SCALE_ROWS, DEPTH).to(inputs.dtype)
-        if SWAP:
-            result = tl.dot(tile, tl.trans(inputs), result)
-        else:
-            result = tl.dot(inputs, tl.trans(tile), result)
-    if SWAP:
-        result = tl.trans(result)
+            if UP_SCALES is not None:
+                w_scales = scales + (first_row + block * (ROWS // (1 + GATED))) // SCALE_BLOCK[0] * SCALES
+            result = sum_float8(x, x_scales, real, w, w_scales, UP_SCALES, COLUMNS, SCALE_BLOCK[1], DEPTH, SWAP, AHEAD)
 
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
@@ -122,24 +131,32 @@ def _matmul(
     wanted = real[:, None] & (outputs < OUTPUTS)
     if residual is not None:
         result += tl.load(residual + pairs[:, None] * residual_stride + outputs, wanted).to(tl.float32)
+    if out_scales is not None:  # the block of outputs is one group of the next product's input
+        result, group_scales = round_groups(tl.where(wanted, result, 0.0), None, out.dtype.element_ty, POWER_OF_TWO)
+        tl.store(out_scales + pairs[:, None] * BLOCKS + block, group_scales, real[:, None])
     tl.store(out + pairs[:, None] * OUTPUTS + outputs, result, wanted)
 
 
 def matmul(
-    x: Tensor,
+    x: Tensor | Rounded,
     weight: Weight,
-    out: Tensor,
+    out: Tensor | Rounded,
     tile: Tile,
     *,
     residual: Tensor | None = None,
     gated: bool = False,
     limit: float | None = None,
     assignment: Assignment | None = None,
-) -> Tensor:
-    """Like `matvec`, with an assignment in place of the ids. Pairs that no expert has are left unwritten."""
+) -> None:
+    """Like `matvec`, with an assignment in place of the ids. Pairs that no expert has are left unwritten.
+
+    A rounded x is multiplied in eight bits. A rounded `out` needs a tile that yields one group of its columns.
+    """
+    x, x_scales = x if isinstance(x, Rounded) else (x, None)
+    out, out_scales = out if isinstance(out, Rounded) else (out, None)
     tokens, outputs = out.shape[0], out.shape[-1]
     groups = out.shape[1] if out.dim() == 3 else 1
-    tile = fit(tile._replace(depth=max(min(tile.depth, power_of_two(weight.columns)), 16)), x.element_size())
+    tile = _fitted(tile, x, weight)
     blocks = cdiv(outputs * (1 + gated), tile.rows)
     if assignment is None:
         runs, grid = groups, (cdiv(tokens, tile.tokens) * blocks, groups)
@@ -149,7 +166,7 @@ def matmul(
     launch(
         _matmul,
         grid,
-        *(x, x.stride(0), x.stride(1) if x.dim() == 3 else 0, out, tokens),
+        *(x, x.stride(0), x.stride(1) if x.dim() == 3 else None, x_scales, out, out_scales, tokens),
         *(assignment or (None, None)),
         *(residual, 0 if residual is None else residual.stride(0)),
         **weight_arguments(weight),
@@ -165,8 +182,33 @@ def matmul(
         DEPTH=tile.depth,
         SWAP=tile.swap,
         PREFETCH=tile.tokens <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
+        UP_SCALES=None if x_scales is None else _up_scales(weight, tile, runs, outputs, gated),
+        POWER_OF_TWO=isinstance(weight, Quantised) and weight.encoding.activations == "power_of_two",
+        AHEAD=AHEAD and (1 if AHEAD == 1 else tile.stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
         early=True,
     )
-    return out
+
+
+def _fitted(tile: Tile, x: Tensor, weight: Weight) -> Tile:
+    """The tile, cut down to the weight and to the card's shared memory."""
+    column_bytes = (
+        tile.tokens * x.element_size()
+        + tile.rows * weight.values.stride(0) * weight.values.element_size() / weight.columns
+    )
+    tile = tile._replace(depth=min(tile.depth, power_of_two(weight.columns)))
+    tile = fit(tile, ceil(column_bytes / (tile.tokens + tile.rows)))
+    if isinstance(weight, Quantised) and x.dtype == torch.float8_e4m3fn:
+        return tile._replace(depth=max(tile.depth, weight.block[1]))
+    return tile._replace(depth=max(tile.depth, 32))
+
+
+def _up_scales(weight: Weight, tile: Tile, runs: int, outputs: int, gated: bool) -> int | None:
+    """See `sum_float8`. None unless a tile's gate rows share their scales, and so do its other rows."""
+    if tile.swap or not isinstance(weight, Quantised):
+        return None
+    height = weight.block[0]
+    if height % (tile.rows // (1 + gated)) or ((gated or runs > 1) and outputs % height):
+        return None
+    return gated * outputs // height * weight.scales.shape[1]

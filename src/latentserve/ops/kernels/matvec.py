@@ -14,9 +14,41 @@ from latentserve.ops.weight import Weight
 
 
 @triton.jit
-def _thread_sums(products: tl.tensor) -> tl.tensor:
-    """Add up the runs of eight that one thread holds, leaving the costly sum across threads for the end."""
-    return tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // 8, 8)), 2)
+def _thread_sums(products: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """Add up the columns that one thread holds, leaving the costly sum across threads for the end."""
+    return tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // SPAN, SPAN)), 2)
+
+
+@triton.jit
+def _load_spans(x: tl.tensor, firsts: tl.tensor, end: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """[threads, SPAN], eight values at a time: one load would deal them to other threads than the weight's columns."""
+    if SPAN == 8:
+        columns = firsts[:, None] + tl.arange(0, 8)[None, :]
+        spans = tl.load(x + columns, columns < end, other=0.0)
+    else:
+        halves = tl.join(_load_spans(x, firsts, end, SPAN // 2), _load_spans(x, firsts + SPAN // 2, end, SPAN // 2))
+        spans = tl.reshape(tl.permute(halves, (0, 2, 1)), (firsts.shape[0], SPAN))
+    return spans
+
+
+@triton.jit
+def _load_row(x: tl.tensor, start: tl.tensor, end: tl.tensor, DEPTH: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    """[1, DEPTH] float32, zero from `end` on."""
+    if SPAN == 8:
+        columns = start + tl.arange(0, DEPTH)[None, :]
+        row = tl.load(x + columns, columns < end, other=0.0)
+    else:
+        row = tl.reshape(_load_spans(x, start + tl.arange(0, DEPTH // SPAN) * SPAN, end, SPAN), (1, DEPTH))
+    return row.to(tl.float32)
+
+
+def _spread(tile: VectorTile, weight: Weight) -> dict[str, int]:
+    """How a row's columns are dealt to threads, each of which loads 16 bytes at a time."""
+    span = max(16 * weight.columns // (weight.values.shape[1] * weight.values.element_size()), 8)
+    depth = max(min(tile.depth, power_of_two(weight.columns)), 32)
+    # With more threads than spans, quantised tiles would cross shared memory to meet their inputs.
+    warps = tile.warps if span == 8 else max(min(tile.warps, depth // span // 32), 1)
+    return {"DEPTH": depth, "SPAN": span, "num_warps": warps}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -37,7 +69,7 @@ def _matvec(
     LOAD: tl.constexpr,
     COLUMNS: tl.constexpr,
     STORED_COLUMNS: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     RUNS: tl.constexpr,
     RUN_ROWS: tl.constexpr,
@@ -47,6 +79,7 @@ def _matvec(
     LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
     PREFETCH: tl.constexpr,
     WHOLE_ROW: tl.constexpr,
 ) -> None:
@@ -64,7 +97,7 @@ def _matvec(
     rows = output_rows(block, OUTPUTS, ROWS, GATED) + (RUN_ROWS - OUTPUTS * (1 + GATED))
     if ids is None:
         rows += group.to(tl.int64) * RUN_ROWS
-        tile = LOAD(values, scales, rows, 0, COLUMNS, SCALE_ROWS, DEPTH)
+        tile = LOAD(values, scales, rows, 0, COLUMNS, SCALE_BLOCK, DEPTH)
         if PREFETCH and COLUMNS > DEPTH:
             prefetch_rows(values, rows, STORED_COLUMNS)
         wait_for_inputs()
@@ -78,18 +111,17 @@ def _matvec(
         if expert < 0:
             return
         rows += expert.to(tl.int64) * RUN_ROWS
-        tile = LOAD(values, scales, rows, 0, COLUMNS, SCALE_ROWS, DEPTH)
+        tile = LOAD(values, scales, rows, 0, COLUMNS, SCALE_BLOCK, DEPTH)
 
-    sums, squares = tl.zeros((ROWS, DEPTH // 8), tl.float32), tl.zeros((1, DEPTH // 8), tl.float32)
+    sums, squares = tl.zeros((ROWS, DEPTH // SPAN), tl.float32), tl.zeros((1, DEPTH // SPAN), tl.float32)
     for start in tl.static_range(0, COLUMNS, DEPTH):
         if start > 0:
-            tile = LOAD(values, scales, rows, start, COLUMNS, SCALE_ROWS, DEPTH)
-        columns = start + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(x + columns, columns < COLUMNS, other=0.0).to(tl.float32)
+            tile = LOAD(values, scales, rows, start, COLUMNS, SCALE_BLOCK, DEPTH)
+        inputs = _load_row(x, start, COLUMNS, DEPTH, SPAN)
         if norm_weight is not None:
-            squares += _thread_sums(inputs * inputs)
-            inputs *= tl.load(norm_weight + columns, columns < COLUMNS, other=0.0).to(tl.float32)
-        sums += _thread_sums(tile.to(tl.float32) * inputs)
+            squares += _thread_sums(inputs * inputs, SPAN)
+            inputs *= _load_row(norm_weight, start, COLUMNS, DEPTH, SPAN)
+        sums += _thread_sums(tile.to(tl.float32) * inputs, SPAN)
     result = tl.sum(sums, 1)
     if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(squares) / COLUMNS + eps)
@@ -141,10 +173,9 @@ def matvec(
         GATED=gated,
         LIMIT=limit,
         ROWS=rows,
-        DEPTH=max(min(tile.depth, whole_row), 16),
+        **_spread(tile, weight),
         PREFETCH=tile.prefetch,
         WHOLE_ROW=whole_row,
-        num_warps=tile.warps,
         early=True,
     )
     return out
@@ -164,11 +195,12 @@ def _sum_experts(
     LOAD: tl.constexpr,
     COLUMNS: tl.constexpr,
     STORED_COLUMNS: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
     token, block = tl.program_id(0) % tokens, tl.program_id(0) // tokens
@@ -178,16 +210,15 @@ def _sum_experts(
         ahead = tl.maximum(tl.load(ids + token * CHOICES + choice, volatile=True), 0)
         prefetch_rows(values, rows + ahead.to(tl.int64) * OUTPUTS, STORED_COLUMNS)
     wait_for_inputs()
-    sums = tl.zeros((ROWS, DEPTH // 8), tl.float32)
+    sums = tl.zeros((ROWS, DEPTH // SPAN), tl.float32)
     for choice in tl.static_range(CHOICES):
         pair = token * CHOICES + choice
         expert, share = tl.load(ids + pair), tl.load(weights + pair)
         expert_rows = rows + tl.maximum(expert, 0).to(tl.int64) * OUTPUTS
         for start in tl.static_range(0, COLUMNS, DEPTH):
-            columns = start + tl.arange(0, DEPTH)[None, :]
-            tile = LOAD(values, scales, expert_rows, start, COLUMNS, SCALE_ROWS, DEPTH)
-            inputs = tl.load(x + pair * COLUMNS + columns, (columns < COLUMNS) & (expert >= 0), other=0.0)
-            sums += _thread_sums(tile.to(tl.float32) * inputs.to(tl.float32)) * tl.where(expert >= 0, share, 0.0)
+            tile = LOAD(values, scales, expert_rows, start, COLUMNS, SCALE_BLOCK, DEPTH)
+            inputs = _load_row(x + pair * COLUMNS, start, (expert >= 0) * COLUMNS, DEPTH, SPAN)
+            sums += _thread_sums(tile.to(tl.float32) * inputs, SPAN) * tl.where(expert >= 0, share, 0.0)
     result, outputs = tl.sum(sums, 1), block * ROWS + tl.arange(0, ROWS)
     if residual is not None:
         result += tl.load(residual + token * residual_stride + outputs, outputs < OUTPUTS).to(tl.float32)
@@ -207,9 +238,8 @@ def sum_experts(
         CHOICES=ids.shape[1],
         OUTPUTS=outputs,
         ROWS=tile.rows,
-        DEPTH=max(min(tile.depth, power_of_two(down.columns)), 16),
+        **_spread(tile, down),
         PREFETCH=min(tile.prefetch, ids.shape[1]),
-        num_warps=tile.warps,
         early=True,
     )
     return out

@@ -5,8 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from latentserve.ops.kernels.e4m3 import loadable
 from latentserve.ops.kernels.overlap import prefetch
-from latentserve.ops.weight import Weight
+from latentserve.ops.weight import Quantised, Weight
 
 
 @triton.jit
@@ -16,12 +17,12 @@ def load_plain(
     rows: tl.tensor,
     start: tl.tensor,
     COLUMNS: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """A tile loader: the values of these rows (int64, all valid) in `BLOCK` columns from `start`, a multiple of it.
 
-    Columns past the end read as zero. The caller casts the tile to the type that it computes in.
+    Columns past the end are finite. The caller casts the tile to the type that it computes in.
     """
     columns = start + tl.arange(0, BLOCK)
     pointers = values + rows[:, None] * COLUMNS + columns[None, :]
@@ -34,14 +35,10 @@ def load_plain(
 
 def weight_arguments(weight: Weight) -> dict[str, Any]:
     """The arguments by which every kernel takes a weight."""
-    return {
-        "values": weight.values,
-        "scales": None,
-        "LOAD": load_plain,
-        "COLUMNS": weight.columns,
-        "STORED_COLUMNS": weight.values.shape[1],
-        "SCALE_ROWS": 1,
-    }
+    shape = {"values": loadable(weight.values), "COLUMNS": weight.columns, "STORED_COLUMNS": weight.values.shape[1]}
+    if isinstance(weight, Quantised):
+        return shape | {"scales": weight.scales, "SCALE_BLOCK": weight.block, "LOAD": weight.encoding.tile_loader()}
+    return shape | {"scales": None, "SCALE_BLOCK": None, "LOAD": load_plain}
 
 
 @triton.jit

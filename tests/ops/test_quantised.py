@@ -1,0 +1,149 @@
+"""Products with quantised weights. Where a kernel rounds its input, the reference gets the input rounded alike."""
+
+import pytest
+import torch
+
+from latentserve.ops.experts import Experts, run_experts
+from latentserve.ops.linear import gated_linear, grouped_linear, linear, swiglu
+from latentserve.ops.norm import rms_norm
+from latentserve.ops.rounding import round_input
+from tests.support.kernels import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_close, padded, rand, random_norm
+from tests.support.offline import assert_compiles, every_card
+from tests.support.quantised import FORMATS, random_quantised
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+BOTH = pytest.mark.parametrize("version", [round_input.reference, round_input.kernel], ids=["reference", "kernel"])
+ROUNDING = ["fp8", "fp8-powers", "int8", "int8-static"]
+# A value that lies on the border between two eight-bit codes may take either.
+BORDERS = 2e-2 if ON_GPU else 2e-3
+
+
+def weight_of(name, rows, columns, block=None):
+    return random_quantised(name, rows, columns, DEVICE, block)
+
+
+def restored(rounded, weight):
+    return rounded.values.float() * rounded.scales.repeat_interleave(weight.block[1], -1)[:, : weight.columns]
+
+
+def as_multiplied(x, weight, tokens, norm=None):
+    from latentserve.ops.kernels import rounding, tiles
+
+    if tokens > tiles.VECTOR_TOKENS and rounding.takes_rounded(weight):
+        return restored(round_input.reference(x, weight, norm), weight)
+    return x.float() if norm is None else rms_norm.reference(x.float(), norm)
+
+
+@pytest.mark.parametrize("name", ROUNDING)
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_round_input(name, with_norm):
+    x, weight = padded(rand(3, 2368) * rand(2368).exp()), weight_of(name, 16, 2368)
+    norm, normed = (random_norm(2368), torch.empty_like(x.contiguous())) if with_norm else (None, None)
+    got, want = round_input.kernel(x, weight, norm, normed), round_input.reference(x, weight, norm)
+    assert_close(got.scales, want.scales, 1e-5)
+    assert (got.values.float() != want.values.float()).float().mean() < 0.01
+    assert_close(restored(got, weight), restored(want, weight), BORDERS)
+    if with_norm:
+        assert_close(normed, rms_norm.reference(x, norm))
+    if name == "fp8-powers":
+        assert (got.scales.frexp().mantissa == 0.5).all()
+
+
+@BOTH
+@pytest.mark.parametrize("name", ROUNDING)
+def test_a_group_of_zeros_gets_zeros_and_a_positive_scale(version, name):
+    values, scales = version(torch.zeros(1, 256, dtype=DTYPE, device=DEVICE), weight_of(name, 16, 256))
+    assert not values.float().any() and (scales > 0).all()
+
+
+@BOTH
+def test_a_static_scale_saturates(version):
+    x = torch.tensor([[1000.0, -1000.0] * 16], dtype=DTYPE, device=DEVICE)
+    assert version(x, weight_of("int8-static", 16, 32)).values.tolist() == [[127, -127] * 16]
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70, 600] if ON_GPU else [1, 5])
+@pytest.mark.parametrize("name", FORMATS)
+def test_linear_with_ragged_blocks(name, tokens):
+    rows, columns = (576, 10944) if ON_GPU else (136, 320)
+    x, weight, residual = padded(rand(tokens, columns)), weight_of(name, rows, columns), rand(tokens, rows)
+    want = linear.reference(as_multiplied(x, weight, tokens), weight, residual=residual)
+    assert_close(linear.kernel(x, weight, residual=residual), want, max(TOLERANCE, BORDERS * (name in ROUNDING)))
+
+
+@pytest.mark.parametrize("tokens", [2, 16, 64, 600] if ON_GPU else [2, 130])
+@pytest.mark.parametrize(
+    ("name", "width", "block"),
+    [("fp8", 256, None), ("fp8", 192, (64, 64)), ("fp8", 96, (32, 32)), ("fp8", 48, (16, 16)), ("int8", 72, None)],
+)
+def test_gated_linear_with_cut_blocks(name, width, block, tokens):
+    width *= 57 if ON_GPU else 1
+    x, weight, norm = rand(tokens, 192), weight_of(name, 2 * width, 192, block), random_norm(192)
+    want = gated_linear.reference(as_multiplied(x, weight, tokens, norm), weight, limit=2.0)
+    assert_close(gated_linear.kernel(x, weight, norm=norm, limit=2.0), want, BORDERS)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 200] if ON_GPU else [1, 5])
+@pytest.mark.parametrize("name", ["fp8", "int8-static", "int4"])
+def test_grouped_linear_with_blocks_that_straddle_groups(name, tokens):
+    x, weight = padded(rand(tokens, 2, 256)), weight_of(name, 2 * 112, 256)
+    assert_close(grouped_linear.kernel(x, weight, skip=48), grouped_linear.reference(x, weight, skip=48))
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 64, 700] if ON_GPU else [1, 3, 70])
+@pytest.mark.parametrize("name", ["fp8-powers", "int8", "int4", "fp4"])
+def test_run_experts(name, tokens):
+    number, hidden, width = (9, 2304, 1408) if ON_GPU else (3, 128, 256 if name == "fp8-powers" else 64)
+    experts = Experts(weight_of(name, number * 2 * width, hidden), weight_of(name, number * hidden, width), 1.5, 1)
+    ids = torch.rand(tokens, number - 1, device=DEVICE).topk(2).indices.int()
+    ids[:, -1], ids[-1, 0] = number - 1, -1
+    x, weights = padded(rand(tokens, hidden)), 1 + rand(tokens, 2, dtype=torch.float32).abs()
+    got = run_experts.kernel(x, ids, weights, experts)
+    assert torch.equal(got, run_experts.kernel(x, ids, weights, experts)), "a run repeats bit for bit"
+
+    both = linear.reference(as_multiplied(x, experts.gate_up, tokens), experts.gate_up).view(-1, 2 * width)
+    inner = as_multiplied(swiglu(both, 1.5), experts.down, tokens).view(tokens, number, width)
+    every = grouped_linear.reference(inner, experts.down)
+    want = (every[torch.arange(tokens)[:, None], ids] * (weights * (ids >= 0))[..., None]).sum(1)
+    assert_close(got, want, BORDERS if name in ROUNDING else TOLERANCE)
+    assert_close(got, run_experts.reference(x.float(), ids, weights, experts), 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("name", ["fp8", "fp4"])
+def test_experts_past_element_2_to_the_31(name, tokens):
+    from dataclasses import replace
+
+    def last_of(number, weight):
+        values, scales = (each.new_empty(number * len(each), each.shape[1]) for each in (weight.values, weight.scales))
+        values[-weight.rows :], scales[-len(weight.scales) :] = weight.values, weight.scales
+        return replace(weight, values=values, scales=scales, rows=number * weight.rows)
+
+    one = Experts(weight_of(name, 4096, 2048), weight_of(name, 2048, 2048))
+    many = Experts(last_of(260, one.gate_up), last_of(260, one.down))
+    x, weights = rand(tokens, 2048), torch.ones(tokens, 1, device=DEVICE)
+    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=DEVICE)
+    assert_close(run_experts.kernel(x, ids + 259, weights, many), run_experts.kernel(x, ids, weights, one))
+
+
+def products(names, token_counts):
+    for name in names:
+        gate_up, down = (random_quantised(name, *shape, "meta") for shape in ((16 * 2816, 2048), (16 * 2048, 1408)))
+        for tokens in token_counts:
+            x, ids = torch.empty(tokens, 2048, dtype=torch.bfloat16), torch.empty(tokens, 2, dtype=torch.int32)
+            run_experts(x, ids, torch.empty(tokens, 2), Experts(gate_up, down))
+            if len(token_counts) > 1:
+                linear(x, gate_up)
+                linear(x, random_quantised(name, 2048, 2048, "meta"))
+
+
+@every_card
+def test_compiles(capability):
+    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4"], [8])
+
+
+@pytest.mark.slow
+@every_card
+def test_every_tile_compiles(capability):
+    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4"], [1, 8, 64, 256, 4096])

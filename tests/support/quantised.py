@@ -1,0 +1,29 @@
+"""Random weights in each format, with uneven scales, so that a scale taken from the wrong block shows."""
+
+import torch
+
+from latentserve.checkpoint.blocks import count_blocks
+from latentserve.checkpoint.formats import WHOLE, find_format
+from latentserve.ops.weight import Quantised
+
+FORMATS = {
+    "fp8": find_format("float8")("dynamic", (128, 128)),
+    "fp8-powers": find_format("float8")("power_of_two", (128, 128)),
+    "fp8-unrounded": find_format("float8")("plain", (128, 128)),
+    "int8": find_format("int8")("dynamic", (1, WHOLE)),
+    "int8-static": find_format("int8")("static", (1, WHOLE)),
+    "int4": find_format("int4")("plain", (1, 32)),
+    "int4-128": find_format("int4")("plain", (1, 128)),
+    "fp4": find_format("float4")("plain", (1, 32)),
+}
+
+
+def random_quantised(name, rows, columns, device, block=None):
+    format = FORMATS[name]
+    block = block or (format.block[0], format.block[1] or columns)
+    values = torch.empty(rows, columns // format.packing, dtype=format.dtype, device=device)
+    deviation = format.draw(values, None)
+    scales = (0.5 + torch.rand(count_blocks((rows, columns), block), device=device)) / deviation / columns**0.5
+    scales = format.encode_scales(scales).to(format.scale_dtype(set()))
+    input_scale = torch.full((1,), 3 / 127, device=device) if format.activations == "static" else None
+    return Quantised(values, rows, columns, format, scales, block, input_scale)
