@@ -59,6 +59,10 @@ def test_others_go_on_while_a_prefix_is_fetched(monkeypatch, poisoned_memory, de
 def test_useless_settings_are_refused():
     with pytest.raises(ConfigError, match="too small to hold a prefix"):
         tiny_llm("delta", kv_offloading_size=1e-6)
+    with pytest.raises(ConfigError, match="more than the host has"):
+        tiny_llm("latent", kv_offloading_size=1e6)
+    with pytest.raises(ConfigError, match="Raise snapshot_memory_gb"):
+        tiny_llm("delta", kv_offloading_size=0.01, snapshot_memory_gb=0)
     with pytest.raises(ConfigError, match="Set enable_prefix_caching"):
         EngineOptions(kv_offloading_size=1, enable_prefix_caching=False)
 

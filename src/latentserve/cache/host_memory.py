@@ -4,6 +4,7 @@ A page is spread over many tensors. The computing stream packs pages into a stag
 which is quick; a second stream moves the buffers over the bus meanwhile.
 """
 
+import os
 import weakref
 from dataclasses import replace
 from itertools import cycle
@@ -32,6 +33,10 @@ def staging_bytes(layout: CacheLayout) -> int:
 
 def add_host_tier(capacity: Capacity, layout: CacheLayout, budget: int) -> Capacity:
     """Divide one rank's bytes of host memory. What this rank does not store sets no limit of its own."""
+    if capacity.has_slot_state and not capacity.snapshots:
+        raise ConfigError("kv_offloading_size needs snapshots for this model, and none fits. Raise snapshot_memory_gb.")
+    if hasattr(os, "sysconf") and budget >= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise ConfigError(f"kv_offloading_size asks for {budget / 2**30:.0f} GiB, more than the host has. Lower it.")
     page_bytes, slot_bytes = max(layout.page_bytes, 1), layout.slot_bytes
     snapshots = int(budget * SNAPSHOT_SHARE) // max(slot_bytes, 1) if capacity.has_slot_state else 0
     pages = (budget - snapshots * slot_bytes) // page_bytes
