@@ -61,7 +61,7 @@ def test_help(command, capsys):
 
 def test_the_docs_list_every_option():
     python, server = ((ROOT / "docs" / name).read_text() for name in ("python.md", "server.md"))
-    assert [f.name for f in fields(TextOptions) if f"`{f.name}`" not in python] == []
+    assert [f.name for f in (*fields(EngineOptions), *fields(TextOptions)) if f"`{f.name}`" not in python] == []
     assert [f.name for f in fields(ServerSettings) if f"`{flags.flag(f.name)}" not in server] == []
 
 

@@ -84,6 +84,9 @@ class ScriptedCore:
         experts = {1: [3, 4]} if self._options.enable_expert_metrics else None
         return EngineStats(running, len(self._sequences) - running, running / 1000, expert_tokens=experts)
 
+    def prepare_grammars(self):
+        pass
+
     def reset_prefix_cache(self):
         pass
 

@@ -34,7 +34,9 @@ def draw_request(rng):
     if rng.random() < 0.2:
         fields |= {"tools": [tool("f")], "tool_choice": "required", "structured_outputs": None}
         shared = 0
-    return "/v1/chat/completions", fields | {"messages": [{"role": "user", "content": f"{'#' * shared}{rng.random()}"}]}
+    # Few distinct texts: the tokenizer caches up to 10,000 words, and to this one a whole message is a word.
+    content = "#" * shared + str(rng.randrange(10))
+    return "/v1/chat/completions", fields | {"messages": [{"role": "user", "content": content}]}
 
 
 def check_answer(response, fields):
@@ -96,5 +98,5 @@ def test_five_thousand_requests_leave_every_page_free_and_memory_flat(tmp_path):
         aborted = server.metric("vllm:request_success_total", finished_reason="abort")
         print(f"{outcomes}, {aborted} aborted, {preemptions} preemptions, MiB (HTTP, engine): {mebibytes}")
         assert outcomes.total() == 5000 and aborted > 500 and preemptions > 0
-        assert all(last - warm < 10 for warm, last in zip(mebibytes[1], mebibytes[-1], strict=True))
+        assert all(last - warm < 3 for warm, last in zip(mebibytes[1], mebibytes[-1], strict=True))
         assert processes[0].num_fds() < 40 and "Traceback" not in server.log

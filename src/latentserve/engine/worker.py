@@ -79,7 +79,10 @@ def main(start_core: Callable[[EngineOptions], "Core"] = _start_core) -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)  # the server learns of this process's death when the socket closes
     try:
-        with closing(start_core(EngineOptions(**json.loads(sys.argv[2])))) as core:
+        options = EngineOptions(**json.loads(sys.argv[2]))
+        with closing(start_core(options)) as core:
+            if not options.skip_tokenizer_init:
+                core.prepare_grammars()  # or the first grammar would stall every running request
             gc.freeze()  # a full collection over torch and the model would stall a step
             channel.sendall(frame(Report(info=core.info)))
             _serve(core, channel)
