@@ -1,12 +1,19 @@
 """Products with quantised weights. Where a kernel rounds its input, the reference gets the input rounded alike."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from latentserve.layers.rope import RopeConfig
+from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.experts import Experts, run_experts
+from latentserve.ops.grouped_attention import rotate_and_store
+from latentserve.ops.latent_attention import store_and_absorb
 from latentserve.ops.linear import gated_linear, grouped_linear, linear, swiglu
 from latentserve.ops.norm import rms_norm
 from latentserve.ops.rounding import round_input
+from tests.support.batches import make_batch
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_close, padded, rand, random_norm
 from tests.support.offline import assert_compiles, every_card
 from tests.support.quantised import FORMATS, random_quantised
@@ -62,6 +69,38 @@ def test_a_static_scale_saturates(version):
     assert version(x, weight_of("int8-static", 16, 32)).values.tolist() == [[127, -127] * 16]
 
 
+@pytest.mark.parametrize("version", [rotate_and_store.reference, rotate_and_store.kernel], ids=["reference", "kernel"])
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float8_e4m3fn, 448), (torch.int8, 127)])
+def test_cached_zeros_get_a_positive_scale_and_a_fixed_scale_saturates(version, dtype, largest):
+    batch, rope = make_batch([(0, 1)], DEVICE), RopeConfig(16, 1e4, adjacent=False).build(DEVICE)
+    qkv = torch.tensor([[[0.0] * 16, [0.0] * 16, [1000.0, -1000.0] * 8]], dtype=DTYPE, device=DEVICE)
+    for fixed in (None, torch.ones(2, device=DEVICE)):
+        cache = CacheRows(torch.empty(64, 32, dtype=dtype, device=DEVICE), torch.empty(64, 2, device=DEVICE), fixed)
+        version(qkv, 1, rope, cache, batch)
+        assert cache.values[0].float().tolist() == [0] * 16 + [largest, -largest] * 8
+        assert cache.scales[0, 0] > 0 and cache.scales[0, 1].item() == pytest.approx(
+            1000 / largest if fixed is None else 1
+        )
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_fp8_runs_weight_only_before_sm_89(monkeypatch, tokens):
+    from latentserve.ops.kernels import e4m3, launch, rounding
+
+    for module in (e4m3, rounding):
+        monkeypatch.setattr(module, "card", lambda: launch.card()._replace(capability=80))
+    x, weight = rand(tokens, 320), weight_of("fp8", 136, 320)
+    assert_close(linear.kernel(x, weight), linear.reference(x.float(), weight))
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "int4"])
+def test_absorbing_a_quantised_matrix(name):
+    batch, norm, kv_up = make_batch([(0, 2)], DEVICE), random_norm(256), weight_of(name, 2 * 112, 256)
+    q, kv, cache = rand(2, 2, 48 + 16), rand(2, 256 + 16), CacheRows(rand(64, 256 + 16))
+    arguments = q, kv, norm, None, kv_up, cache, batch, 2
+    assert_close(store_and_absorb.kernel(*arguments), store_and_absorb.reference(*arguments))
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 70, 600] if ON_GPU else [1, 5])
 @pytest.mark.parametrize("name", FORMATS)
 def test_linear_with_ragged_blocks(name, tokens):
@@ -113,8 +152,6 @@ def test_run_experts(name, tokens):
 @pytest.mark.parametrize("tokens", [1, 8])
 @pytest.mark.parametrize("name", ["fp8", "fp4"])
 def test_experts_past_element_2_to_the_31(name, tokens):
-    from dataclasses import replace
-
     def last_of(number, weight):
         values, scales = (each.new_empty(number * len(each), each.shape[1]) for each in (weight.values, weight.scales))
         values[-weight.rows :], scales[-len(weight.scales) :] = weight.values, weight.scales

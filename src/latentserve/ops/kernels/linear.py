@@ -9,6 +9,7 @@ from latentserve.ops.kernels.matvec import matvec
 from latentserve.ops.kernels.norm import dense_rows
 from latentserve.ops.kernels.rounding import prepare_input, takes_rounded
 from latentserve.ops.norm import Norm
+from latentserve.ops.rounding import Rounded
 from latentserve.ops.weight import Quantised, Weight
 
 
@@ -31,7 +32,12 @@ def linear(
         if residual is None:
             return torch.mm(inputs, weight.values.T, out=out)
         return torch.addmm(residual, inputs, weight.values.T, out=out)
-    matmul(inputs, weight, out, _tile(weight, tokens, weight.rows, takes_rounded(weight)), residual=residual)
+    return multiply(inputs, weight, out, residual)
+
+
+def multiply(inputs: Tensor | Rounded, weight: Weight, out: Tensor, residual: Tensor | None = None) -> Tensor:
+    """`linear` on tensor cores, from a prepared input."""
+    matmul(inputs, weight, out, _tile(weight, out.shape[0], weight.rows, takes_rounded(weight)), residual=residual)
     return out
 
 
