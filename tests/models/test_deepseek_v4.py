@@ -269,16 +269,22 @@ def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(checkpoint, optio
 def test_at_real_widths_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path):
     config = FLASH | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "index_topk": 64}
     config |= {"vocab_size": 4096, "n_routed_experts": 8, "moe_intermediate_size": 512, "pad_token_id": None}
-    rounded = v4_oracle(config, "cuda").bfloat16()
-    saved_tensors(rounded, tmp_path)
-    del rounded
+    checkpoint = Checkpoint(tmp_path, v4_oracle(config, "cuda"))
+
+    def cast_weights(dtype):
+        """Buffers, such as the rotary frequencies, stay in float32."""
+        for parameter in checkpoint.oracle.parameters():
+            parameter.data = parameter.data.bfloat16().to(dtype)
+
+    cast_weights(torch.bfloat16)
+    saved_tensors(checkpoint.oracle, tmp_path)
     on_gpu = {"device": "cuda", "dtype": "bfloat16", "max_num_batched_tokens": 512, "snapshot_memory_gb": 0.01}
-    with Checkpoint(tmp_path, None).llm(**on_gpu, max_model_len=1024) as llm:
+    with checkpoint.llm(**on_gpu, max_model_len=1024) as llm:
         results = generate(llm, random_prompts(1, 200, 600, vocab=4096), max_tokens=140, prompt_logprobs=0)
 
     def logprobs(dtype):
-        oracle = Checkpoint(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).cuda())
-        return [oracle.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids]) for result in results]
+        cast_weights(dtype)
+        return [checkpoint.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids]) for result in results]
 
     ours, theirs = [], []
     for result, exact, peer in zip(results, logprobs(torch.float32), logprobs(torch.bfloat16), strict=True):
