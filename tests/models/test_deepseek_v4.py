@@ -266,8 +266,9 @@ def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(checkpoint, optio
 
 
 @pytest.mark.gpu
-def test_at_real_widths_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path):
-    config = FLASH | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "index_topk": 64}
+@pytest.mark.parametrize("top_k", [512, 64])
+def test_at_real_widths_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path, top_k):
+    config = FLASH | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "index_topk": top_k}
     config |= {"vocab_size": 4096, "n_routed_experts": 8, "moe_intermediate_size": 512, "pad_token_id": None}
     checkpoint = Checkpoint(tmp_path, v4_oracle(config, "cuda"))
 
