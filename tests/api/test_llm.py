@@ -193,6 +193,14 @@ def test_an_unknown_option_is_refused_with_a_hint(folder):
         LLM(folder, enable_lora=True)
 
 
+def test_a_bad_default_is_blamed_on_the_model(tmp_path):
+    (write_model(tmp_path) / "generation_config.json").write_text('{"top_p": 2}')
+    with pytest.raises(ValueError, match=r"generation_config\.json, top_p"):
+        LLM(tmp_path, **TINY)
+    with LLM(tmp_path, **TINY, generation_config="vllm", tokenizer=str(tmp_path)) as loaded:
+        assert loaded.get_default_sampling_params() == SamplingParams()
+
+
 def test_imports_stay_apart(folder):
     program = f"""
 import sys, latentserve

@@ -34,7 +34,9 @@ def notice(shown_name: str, name: str) -> None:
 def sort_keywords(keywords: dict[str, Any]) -> tuple[EngineOptions, TextOptions]:
     engine_names = [field.name for field in fields(EngineOptions)]
     text_names = [field.name for field in fields(TextOptions)]
-    for name in keywords:
+    for name, value in keywords.items():
+        if name == "tokenizer" and value in (None, keywords["model"]):
+            continue
         if name in UNNEEDED:
             notice(name, name)
         elif name not in (*engine_names, *text_names, "disable_log_stats"):  # `LLM` logs no statistics

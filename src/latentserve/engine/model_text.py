@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from latentserve.checkpoint.files import find_folder
 from latentserve.errors import ConfigError, RequestError
 from latentserve.options import EngineOptions
+from latentserve.sampling_params import SamplingParams
 from latentserve.text.generation import sampling_defaults, stop_ids
 from latentserve.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -40,6 +41,12 @@ class ModelText:
         self.sampling_defaults: dict[str, Any] = {}
         if text_options.generation_config == "auto":
             self.sampling_defaults = sampling_defaults(self._folder)
+        try:
+            SamplingParams(**self.sampling_defaults)
+        except RequestError as error:  # or every request would be blamed for it
+            raise ConfigError(
+                f"In generation_config.json, {error} Correct it, or set generation_config to vllm."
+            ) from None
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
