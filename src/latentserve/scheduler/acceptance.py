@@ -1,7 +1,7 @@
 """How many drafts are worth verifying for one sequence."""
 
 # What one more draft adds to a step, as a share of a plain one: mostly the experts that only its token reads.
-DRAFT_COST = 0.4
+DRAFT_COST = 0.45
 # Each step forgets this much of the record, so a sequence that has backed off tries again every twenty steps or so.
 FORGETTING = 0.05
 HOPED_RATE, HOPE_WEIGHT = 0.75, 1.0  # what is assumed without a record, and how many drafts it counts for
