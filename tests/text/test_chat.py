@@ -273,6 +273,7 @@ def with_arguments(arguments):
         ({"tools": [tool("f", type="array")]}, "of type 'object'"),
         ({"tools": [tool("f", {"x": {"type": "text"}})]}, "cannot be enforced"),
         ({"tools": [tool("f", {"x": {"$ref": "#/properties/x"}})]}, "[Ss]implify"),
+        ({"messages": [user("word " * 60_000)], "max_length": 100}, "maximum context length"),
         ({"tool_choice": "required"}, "needs 'tools'"),
         ({"tools": TOOLS, "tool_choice": "always"}, "must be"),
         ({"tools": TOOLS, "tool_choice": tool("other")}, "not in 'tools'"),

@@ -91,6 +91,15 @@ def test_other_threads_run_while_a_long_prompt_is_encoded():
     assert ticks > 5
 
 
+def test_only_a_text_over_the_limit_is_refused_early():
+    tokenizer, text = load("plain")[1], SPECIAL[2] * 15_000  # each cut falls inside a token
+    length = len(tokenizer.encode(text))
+    assert len(text) > 4 * length  # or it would pass unread
+    tokenizer.check_length(text, length, "prompt")
+    with pytest.raises(RequestError, match="more than 1000 tokens"):
+        tokenizer.check_length(text, 1000, "prompt")
+
+
 def test_kimi_splits_words_by_its_own_pattern(tmp_path):
     write_kimi(tmp_path)
     tokenizer = load_tokenizer(tmp_path)

@@ -42,6 +42,7 @@ class ChatRequest:
     reasoning_effort: str | None = None
     add_special_tokens: bool = False
     chat_template: str | None = None  # Jinja source, from a trusted caller
+    max_length: int | None = None  # a prompt of far more tokens is refused before all of it is tokenised
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,9 @@ class Chat:
         # Tools that may not be called stay in the model's own prompt, so that its cached prefix holds.
         shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
         text = self._render(dialect, messages, request.tools if shows_tools else None, request)
+        plain_text = text.replace(BREAK, "")
+        if request.max_length is not None:
+            self._tokenizer.check_length(plain_text, request.max_length, "messages")
         shape = ReplyShape(
             _reasoning(text, messages, request) if dialect.reasons else "none",
             dialect.tool_format,
@@ -118,7 +122,7 @@ class Chat:
         if shows_tools or shape.structured:
             grammar = reply_grammar(shape, request.structured_outputs, self._tokenizer.markers)
         token_ids = self._tokenizer.encode_chat(text, request.add_special_tokens)
-        return ChatPrompt(text.replace(BREAK, ""), token_ids, grammar, shape)
+        return ChatPrompt(plain_text, token_ids, grammar, shape)
 
     def _template_dialect(self, source: str) -> _Dialect:
         form = self._forced_format or detect_tool_format(source, self._tokenizer.added)

@@ -17,6 +17,8 @@ from latentserve.errors import ConfigError, RequestError
 from latentserve.text.markers import BREAK, DSML, REPLY_MARKERS, MarkerSet
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_FROM_A_CUT = 64  # more than cutting a text in two can add
 
 
 class Tokenizer(ABC):
@@ -59,6 +61,24 @@ class Tokenizer(ABC):
                 intact.append(piece)
         ids += self._encode("".join(intact))
         return self._wrap(ids) if add_special_tokens else ids
+
+    def check_length(self, text: str, limit: int, param: str) -> None:
+        """Refuses a text that is far too long, without the minute and the gigabytes that all its tokens can take.
+
+        A text that passes may still be somewhat over the limit.
+        """
+        if len(text) <= 4 * max(limit, _SLICE_CHARACTERS):
+            return
+        check_unicode(text, param)
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self._encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_FROM_A_CUT
+            if count > limit:
+                raise RequestError(
+                    f"The prompt has more than {limit} tokens, so it exceeds this model's maximum context length. "
+                    "Shorten it.",
+                    param,
+                )
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         skipped = self.special_ids if skip_special_tokens else ()
