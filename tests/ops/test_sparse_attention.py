@@ -57,8 +57,8 @@ def test_two_sources_and_sinks(decode, poisoned_memory):
 @on_every_card
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
 def test_eight_bit_rows(dtype, poisoned_memory):
-    sources = [source([100, 3], [WIDTH, ROTARY], dtype)]
-    assert_kernel_matches(rand(2, 4, WIDTH), rand(2, 4, ROTARY), sources, 0.1, decode=True)
+    sources, decode = [source([100, 3], [WIDTH, ROTARY], dtype)], dtype == torch.int8
+    assert_kernel_matches(rand(2, 64, WIDTH), rand(2, 64, ROTARY), sources, 0.1, decode=decode)
 
 
 @pytest.mark.gpu

@@ -26,12 +26,8 @@ class Tiles(NamedTuple):
     stages: int
 
 
-TILES = {
-    "few tokens": Tiles(16, 64, 4, 3),
-    "many tokens": Tiles(32, 64, 8, 3),
-    "little shared memory": Tiles(16, 32, 4, 3),
-}
-FEW_TOKENS = 4
+NARROW, MIDDLE, WIDE, SMALL = Tiles(16, 64, 4, 3), Tiles(32, 64, 4, 3), Tiles(64, 64, 8, 3), Tiles(16, 32, 4, 3)
+FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiprocessors work
 MOST_SPLITS = 16
 MERGED_COLUMNS = 128
 
@@ -181,7 +177,7 @@ def sparse_attention(
     if hopper.suits(q, q_rotary, sources, size):
         hopper.attend(q, q_rotary, sources, scale, sinks, out)
         return out
-    tiles, splits = _plan(size, heads)
+    tiles, splits = _plan(size, heads, any(cache.scales is not None for cache, _ in sources))
     parts, log_totals = out, None
     if splits > 1:
         parts = q.new_empty(tokens, heads, splits, width, dtype=torch.float32)
@@ -203,14 +199,15 @@ def sparse_attention(
     return out
 
 
-def _plan(decode_size: int | None, heads: int) -> tuple[Tiles, int]:
+def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, int]:
     """The tiles, and into how many shares a token's rows are cut so that every multiprocessor has work."""
-    if card().shared_memory < 160 << 10:
-        tiles = TILES["little shared memory"]
-    elif heads <= 16 or (decode_size is not None and decode_size <= FEW_TOKENS):
-        tiles = TILES["few tokens"]
+    # Without Hopper's products, which read shared memory, widened rows must fit the registers.
+    if card().shared_memory < 160 << 10 or (eight_bit and card().capability != 90):
+        tiles = SMALL
+    elif heads <= NARROW.heads or (decode_size is not None and decode_size * heads <= FEW_HEADS):
+        tiles = NARROW
     else:
-        tiles = TILES["many tokens"]
+        tiles = WIDE if heads >= WIDE.heads and card().capability == 90 else MIDDLE
     if decode_size is None:
         return tiles, 1
     room = card().multiprocessors // (decode_size * cdiv(heads, tiles.heads))

@@ -29,7 +29,7 @@ LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 # With fewer programs than this share of the multiprocessors, sharing out each token's rows is faster.
-LEAST_OCCUPANCY = 0.4
+LEAST_OCCUPANCY = 0.5
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 
