@@ -7,8 +7,8 @@ With T = inverse(I + beta * pair(k) below the diagonal) * beta.T, and S the stat
     out = (q * exp(G)) @ S + tril(pair(q)) @ corrections
     S = exp(G[-1])[:, None] * S + (k * exp(G[-1] - G)).T @ corrections
 
-`_prepare` computes all that does not depend on S, for every chunk at once; `_scan` carries S through a span's chunks;
-`_finish` normalises the output and writes the rings.
+`_prepare` computes all that does not depend on S, for every chunk at once, and `_scan` carries S through a span's
+chunks. Past a span's end, k and log(decay) count as zero, which leaves S alone.
 """
 
 import functools
@@ -23,15 +23,16 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.delta_attention import DeltaCache, DeltaInputs, DeltaWeights
 from latentserve.ops.dispatch import to_device
 from latentserve.ops.kernels import delta_parts as parts
-from latentserve.ops.kernels.delta_parts import TAPS
+from latentserve.ops.kernels.delta_parts import CHUNK, LEVELS
+from latentserve.ops.kernels.delta_tokenwise import Activated, activate, finish
 from latentserve.ops.kernels.launch import card, launch
-from latentserve.ops.kernels.overlap import prefetch
 
-LEVELS = tl.constexpr(6)
-CHUNK = tl.constexpr(2**LEVELS.value)
-STRONGEST_DECAY = tl.constexpr(-1000.0)  # as a log2: it leaves nothing of the state, and is finite in float16
-
-SETTINGS: dict[str, Any] = {"prepare": {"num_warps": 4}, "scan": {"num_warps": 4}, "finish": {"num_warps": 8}}
+SETTINGS: dict[str, Any] = {
+    "activate": {"num_warps": 8},
+    "prepare": {"num_warps": 4},
+    "scan": {"num_warps": 4},
+    "finish": {"num_warps": 8},
+}
 MASK_STAGES = tl.constexpr(2)
 SCAN_COLUMNS = 64  # of the state, for one program
 
@@ -53,20 +54,36 @@ def chunked_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCache,
     factors = [out.new_empty(heads, tokens, columns) for columns in (width, width, width, width, CHUNK.value)]
     decays = out.new_empty(tokens // CHUNK.value + len(spans), heads, width, dtype=torch.float32)
     prepared = Prepared._make([*factors, decays])
-    sizes: dict[str, Any] = {"HEADS": heads, "WIDTH": width, "DRAFTS": cache.drafts}
-    sources, strides = (inputs, weights, cache, spans, chunks), tuple(tl.constexpr(each.stride(0)) for each in inputs)
-    by_chunk, columns = (heads * len(chunks),), min(width, SCAN_COLUMNS)
-    launch(_prepare, by_chunk, *sources, _masks(out.device), prepared, tokens, strides, **sizes, **SETTINGS["prepare"])
-    launch(
-        _scan,
-        (width // columns, heads, len(spans)),
-        *(prepared, cache, spans, out, tokens),
-        COLUMNS=columns,
-        STAGES=3 if card().shared_memory > 200 << 10 else 2,
-        **sizes,
-        **SETTINGS["scan"],
+    # A program of `_prepare` replaces its own inputs, so they share their memory.
+    fine = torch.float16 if out.dtype == torch.bfloat16 else out.dtype
+    activated = Activated(
+        prepared.queries.view(fine), prepared.keys.view(fine), prepared.writes, prepared.erasers.view(fine)
     )
-    launch(_finish, by_chunk, *sources, out, strides, **sizes, **SETTINGS["finish"])
+    sources, strides = (inputs, weights, cache, spans, chunks), tuple(tl.constexpr(each.stride(0)) for each in inputs)
+    sizes, programs, columns = (heads, width, cache.drafts), heads * len(chunks), min(width, SCAN_COLUMNS)
+    stages = 3 if card().shared_memory > 200 << 10 else 2
+
+    launch(activate, (programs, len(activated)), *sources, activated, tokens, strides, *sizes, **SETTINGS["activate"])
+    launch(
+        _prepare,
+        (programs,),
+        *(
+            activated,
+            inputs.beta,
+            spans,
+            chunks,
+            _masks(out.device),
+            prepared,
+            tokens,
+            inputs.beta.stride(0),
+            heads,
+            width,
+        ),
+        **SETTINGS["prepare"],
+    )
+    grid = width // columns, heads, len(spans)
+    launch(_scan, grid, prepared, cache, spans, out, tokens, *sizes, columns, stages, **SETTINGS["scan"])
+    launch(finish, (programs,), *sources, out, strides, *sizes, **SETTINGS["finish"])
 
 
 def _list_chunks(batch: Batch) -> Tensor:
@@ -78,7 +95,7 @@ def _list_chunks(batch: Batch) -> Tensor:
 
 @functools.cache
 def _masks(device: torch.device) -> Tensor:
-    """[LEVELS + 1, 2, CHUNK, CHUNK]. Reading these takes a program half as long as working them out.
+    """[2 * LEVELS + 2, CHUNK, CHUNK]. Working these out would double a program's instructions.
 
     By level: the tokens whose decay lies between token i and its block's middle, and the pairs that straddle a middle.
     Last: the tokens up to i, and those after it.
@@ -93,97 +110,42 @@ def _masks(device: torch.device) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _prepare(
-    inputs: DeltaInputs,
-    weights: DeltaWeights,
-    cache: DeltaCache,
+    activated: Activated,
+    betas: tl.tensor,
     spans: tl.tensor,
     chunks: tl.tensor,
     masks: tl.tensor,
     prepared: Prepared,
     tokens: tl.tensor,
-    STRIDES: tl.constexpr,
+    BETA_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    DRAFTS: tl.constexpr,
 ) -> None:
-    CHANNELS: tl.constexpr = HEADS * WIDTH
-    STORED: tl.constexpr = inputs.qkv.dtype.element_ty  # type: ignore[attr-defined]
-    # Queries, keys and T are at most about one, so they can have the three more bits of float16.
-    FINE: tl.constexpr = tl.float16 if STORED.is_bf16() else STORED
-    chunk, head = chunks + tl.program_id(0) // HEADS * 2, tl.program_id(0) % HEADS
-    index, done = tl.load(chunk), tl.load(chunk + 1)
-    slot, start, length, first_row = parts.read_span(spans, index)
-    steps, lanes = tl.arange(0, CHUNK), tl.arange(0, WIDTH)
-    row, channels, real = first_row + done, head * WIDTH + lanes, (steps < length - done)[:, None]
-    qkv, gates = inputs.qkv + row * STRIDES[0] + head * WIDTH, inputs.gates + row * STRIDES[1] + head * WIDTH
-    _prefetch_later_inputs(qkv, gates, length - done, STRIDES, CHANNELS, WIDTH)
-
-    source = qkv, cache.recent, slot, start, done, length, head
-    q = _convolve(source, weights.q_taps, 0, STRIDES[0], HEADS, WIDTH, DRAFTS)
-    q = (parts.unit_length(q) * WIDTH**-0.5).to(FINE)
-    k = parts.unit_length(_convolve(source, weights.k_taps, 1, STRIDES[0], HEADS, WIDTH, DRAFTS)).to(FINE)
-    gate = tl.load(gates + (steps[:, None] * STRIDES[1] + lanes), real, -float("inf")).to(tl.float32)
-    g = parts.log2_rate(weights, head) * parts.softplus(gate + tl.load(weights.decay_bias + channels))
-    tl.store(prepared.decays + (index + row // CHUNK) * CHANNELS + channels, tl.exp2(tl.sum(g, 0)))
-    g = tl.maximum(g, STRONGEST_DECAY).to(FINE)
-    beta = tl.load(inputs.beta + (row + steps) * STRIDES[2] + head, steps < length - done, -float("inf"))
-    beta = parts.sigmoid(beta.to(tl.float32))
-
-    at = head.to(tl.int64) * tokens + row
+    head, index, done = parts.read_chunk(chunks, HEADS)
+    _, _, length, first_row = parts.read_span(spans, index)
+    steps, lanes, row = tl.arange(0, CHUNK), tl.arange(0, WIDTH), first_row + done
+    at, real = head.to(tl.int64) * tokens + row, (steps < length - done)[:, None]
     square, wide = steps[:, None] * CHUNK + steps, steps[:, None] * WIDTH + lanes
+    q = tl.load(activated.q + at * WIDTH + wide, real, 0.0)
+    k = tl.load(activated.k + at * WIDTH + wide, real, 0.0)
+    g = tl.load(activated.g + at * WIDTH + wide, real, 0.0)
+    beta = parts.sigmoid(tl.load(betas + (row + steps) * BETA_STRIDE + head, steps < length - done, 0.0).to(tl.float32))
+    decays = prepared.decays + ((index + row // CHUNK) * HEADS + head) * WIDTH
+    tl.store(decays + lanes, tl.exp2(tl.sum(g.to(tl.float32), 0)))
+
     scores, inverse = _within_chunk(q, k, g, beta, masks, square)
-    tl.store(prepared.scores + at * CHUNK + square, scores.to(STORED), real)
+    v = tl.load(activated.v + at * WIDTH + wide, real, 0.0)
+    tl.store(prepared.scores + at * CHUNK + square, scores.to(v.dtype), real)
     so_far = _decay_over(masks + 2 * LEVELS * CHUNK * CHUNK + square, g)
     tl.store(prepared.queries + at * WIDTH + wide, q * so_far, real)
-    solve = inverse * beta[None, :]
-    tl.store(prepared.erasers + at * WIDTH + wide, -tl.dot(solve.to(FINE), k * so_far), real)
+    solve = (inverse * beta[None, :]).to(k.dtype)
+    tl.store(prepared.erasers + at * WIDTH + wide, -tl.dot(solve, k * so_far), real)
     still_to_come = _decay_over(masks + (2 * LEVELS + 1) * CHUNK * CHUNK + square, g)
     tl.store(prepared.keys + at * WIDTH + wide, k * still_to_come, real)
-    v = _convolve(source, weights.v_taps, 2, STRIDES[0], HEADS, WIDTH, DRAFTS)
-    tl.store(prepared.writes + at * WIDTH + wide, tl.dot(solve.to(STORED), v.to(STORED)), real)
-
-
-@triton.jit
-def _prefetch_later_inputs(
-    qkv: tl.tensor,
-    gates: tl.tensor,
-    rows: tl.tensor,
-    STRIDES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Two programs fill a multiprocessor's registers, which is too few to hide each other's waits for memory."""
-    halves = tl.arange(0, 2 * CHUNK)
-    steps, lanes = tl.minimum(halves // 2, rows - 1), halves % 2 * (WIDTH // 2)
-    prefetch(qkv + (steps * STRIDES[0] + CHANNELS + lanes))
-    prefetch(gates + (steps * STRIDES[1] + lanes))
-    prefetch(qkv + (steps * STRIDES[0] + 2 * CHANNELS + lanes))
-
-
-@triton.jit
-def _convolve(
-    source: tl.tuple,
-    taps: tl.tensor,
-    PART: tl.constexpr,
-    STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DRAFTS: tl.constexpr,
-) -> tl.tensor:
-    """A chunk's activated queries (part 0), keys or values. Rows past the span's end are zero."""
-    CHANNELS: tl.constexpr = HEADS * WIDTH
-    qkv, ring, slot, start, done, length, head = source
-    steps, lanes = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH)
-    total = tl.zeros((CHUNK, WIDTH), tl.float32)
-    for tap in tl.static_range(TAPS):
-        earlier = steps - (TAPS - 1 - tap)
-        before_span = (earlier < 0) & (done == 0)  # in this form, the compiler sees that it is false for most rows
-        in_ring = parts.ring_row(ring, slot, start + earlier, TAPS - 1 + DRAFTS, CHANNELS) + head * WIDTH
-        rows = tl.where(before_span, in_ring, qkv + earlier * STRIDE)
-        present = (steps < length - done) & ~(before_span & (start + earlier < 0))
-        x = tl.load(rows + (PART * CHANNELS + lanes), present, 0.0)
-        total += x * tl.load(taps + (head * WIDTH + lanes) * TAPS + tap)
-    return total * parts.sigmoid(total)
+    # T in two parts: over a run of equal tokens its rows sum to almost nothing, which bfloat16 would lose.
+    leading = solve.to(v.dtype)
+    rest = (solve.to(tl.float32) - leading.to(tl.float32)).to(v.dtype)
+    tl.store(prepared.writes + at * WIDTH + wide, tl.dot(rest, v, tl.dot(leading, v)), real)
 
 
 @triton.jit
@@ -252,37 +214,3 @@ def _scan(
         state = tl.dot(corrections, keys, state * decay[None, :])
         tl.store(out + row * CHANNELS + head * WIDTH + (steps[:, None] * CHANNELS + columns), result.to(STORED).T, real)
     tl.store(parts.state_cells(cache, slot, head, columns, HEADS, WIDTH), state.T)
-
-
-@triton.jit
-def _finish(
-    inputs: DeltaInputs,
-    weights: DeltaWeights,
-    cache: DeltaCache,
-    spans: tl.tensor,
-    chunks: tl.tensor,
-    out: tl.tensor,
-    STRIDES: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DRAFTS: tl.constexpr,
-) -> None:
-    CHANNELS: tl.constexpr = HEADS * WIDTH
-    RECENT: tl.constexpr = TAPS - 1 + DRAFTS
-    chunk, head = chunks + tl.program_id(0) // HEADS * 2, tl.program_id(0) % HEADS
-    slot, start, length, first_row = parts.read_span(spans, tl.load(chunk))
-    done, lanes = tl.load(chunk + 1), tl.arange(0, WIDTH)
-    offsets, channels = done + tl.arange(0, CHUNK)[:, None], head * WIDTH + lanes
-    rows, real = first_row + offsets, offsets < length
-    cells = out + rows * CHANNELS + channels
-    gate = tl.load(inputs.gates + rows * STRIDES[1] + CHANNELS + channels, real, 0.0)
-    x = tl.load(cells, real, 0.0).to(tl.float32)
-    tl.store(cells, parts.gated_norm(x, gate, tl.load(weights.norm.weight + lanes), weights.norm.eps), real)
-
-    if done + CHUNK > length - RECENT:
-        last = real & (offsets >= length - RECENT)
-        ring = parts.ring_row(cache.recent, slot, start + offsets, RECENT, CHANNELS) + channels
-        for part in range(0, 3 * CHANNELS, CHANNELS):
-            tl.store(ring + part, tl.load(inputs.qkv + rows * STRIDES[0] + part + channels, last), last)
-    if DRAFTS:
-        tl.store(cache.settled + slot * HEADS + head, start + length, done == 0)

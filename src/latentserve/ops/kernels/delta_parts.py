@@ -11,12 +11,21 @@ from latentserve.ops.delta_attention import DeltaCache, DeltaWeights
 TAPS = tl.constexpr(delta_attention.TAPS)
 LENGTH_EPS = tl.constexpr(delta_attention.LENGTH_EPS)
 LOG2_E = tl.constexpr(math.log2(math.e))
+LEVELS = tl.constexpr(6)
+CHUNK = tl.constexpr(2**LEVELS.value)
 
 
 @triton.jit
 def read_span(spans: tl.tensor, index: tl.tensor) -> tl.tuple:
     fields = spans + 4 * index
     return tl.load(fields).to(tl.int64), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3).to(tl.int64)
+
+
+@triton.jit
+def read_chunk(chunks: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """This program's head, its span's index, and how many of that span's tokens come before its chunk."""
+    fields = chunks + tl.program_id(0) // HEADS * 2
+    return tl.program_id(0) % HEADS, tl.load(fields), tl.load(fields + 1)
 
 
 @triton.jit

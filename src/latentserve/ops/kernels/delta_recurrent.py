@@ -81,9 +81,9 @@ def _recur(
         state *= decay[:, None]
         correction = beta * (v - tl.sum(state * k[:, None], 0))
         state = parts.written(state, k, correction)
+        tl.store(parts.state_cells(cache, slot, head, lanes, HEADS, WIDTH), state, position + 1 == settled)
         result = parts.gated_norm(tl.sum(state * q[:, None], 0), out_gate, norm_weight, weights.norm.eps)
         tl.store(out + row * CHANNELS + channels, result)
-        tl.store(parts.state_cells(cache, slot, head, lanes, HEADS, WIDTH), state, position + 1 == settled)
         if DRAFTS:
             if position >= settled:
                 update = parts.ring_row(cache.updates, slot, position, DRAFTS, CHANNELS) + channels
