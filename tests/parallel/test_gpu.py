@@ -51,9 +51,12 @@ def test_every_collective_is_captured_and_replayed(nccl):
 
 
 def test_an_engine_decodes_in_graphs_that_hold_its_collectives(checkpoint, nccl, monkeypatch):
+    from triton import knobs
+
     place = Place(tensor=nccl, experts=ExpertRanks(nccl, nccl))
     monkeypatch.setattr("latentserve.engine.core.LocalExecutor", partial(LocalExecutor, place=place))
     with checkpoint.llm(**ON_GPU) as llm:
+        monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: pytest.fail(hook["repr"]))
         assert_close_to_transformers(checkpoint, llm)
         monkeypatch.setattr(dist, "all_to_all_single", lambda *_, **__: pytest.fail("a step ran outside the graphs"))
         (result,) = generate(llm, [[5, 6, 7]], 20)

@@ -1,13 +1,26 @@
 """Every layout gives the answers of one device, which the models' own tests hold to those of transformers."""
 
 import random
+import re
 from functools import cache
+from unittest import mock
 
 import pytest
 
-from latentserve import SamplingParams
+from latentserve import LLM, SamplingParams, StructuredOutputsParams
 from latentserve.messages import CoreRequest
-from tests.support.ranks import DATA, EXPERT, HAVE_MTP, PIPELINE, TENSOR, small_llm, stored_model, threaded_llm
+from tests.server.harness import write_model
+from tests.support.ranks import (
+    DATA,
+    EXPERT,
+    HAVE_MTP,
+    PIPELINE,
+    TENSOR,
+    ThreadCluster,
+    small_llm,
+    stored_model,
+    threaded_llm,
+)
 from tests.support.tiny import KINDS, VOCAB, assert_same, run
 
 PROMPTS = [random.Random(length).choices(range(VOCAB), k=length) for length in (1, 17, 70)]
@@ -152,3 +165,17 @@ def test_replicas_are_told_to_choose_the_same_graph():
         plans = [[order.plan for order in orders if order.plan] for orders in llm._core._cluster.orders]
     assert [[plan.tokens for plan in own] for own in plans] == [[19, 2, 1], [3, 0, 0]]
     assert [[plan.peer_tokens for plan in own] for own in plans] == [[2**30, 2, 1]] * 2
+
+
+def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):
+    options = {"load_format": "dummy", "device": "cpu", "num_gpu_blocks_override": 8, "max_model_len": 64}
+    options |= {"hf_overrides": {"num_hidden_layers": 2}} | TENSOR | PIPELINE | DATA
+    params = SamplingParams(seed=0, n=3, structured_outputs=StructuredOutputsParams(regex="[a-c]{5}x"))
+    with (
+        mock.patch("latentserve.engine.ranks.core.Cluster", ThreadCluster),
+        LLM(write_model(tmp_path), **options) as llm,
+    ):
+        (result,) = llm.generate("Hello", params, use_tqdm=False)
+        masks = [[order.masks for order in orders if order.masks] for orders in llm._core._cluster.orders]
+    assert all(re.fullmatch("[a-c]{5}x", output.text) for output in result.outputs)
+    assert not any(masks[:4]) and masks[4] == masks[5] != [] and masks[6] == masks[7] != []

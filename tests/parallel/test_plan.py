@@ -47,6 +47,7 @@ def test_every_rank_has_its_own_position_and_every_layer_one_stage():
         ("latent", DATA | EXPERT | {"hf_overrides": {"num_nextn_predict_layers": 0}}, "which this model does not use"),
         ("grouped", TENSOR | {"nnodes": 3}, "spread evenly"),
         ("grouped", {"nnodes": 2}, "spread evenly"),
+        ("grouped", TENSOR | {"nnodes": 2, "master_port": 65536}, "up to 65535"),
         ("grouped", {"node_rank": 1}, "below nnodes"),
         ("grouped", TENSOR | {"nnodes": 2, "node_rank": 1}, "latentserve serve"),
         ("grouped", PIPELINE | {"async_scheduling": True}, "async_scheduling"),

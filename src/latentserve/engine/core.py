@@ -58,7 +58,11 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.load or self._in_flight)
+        return self.is_busy or bool(self._grammars.compiling)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(len(self.scheduler) or self._in_flight)
 
     @property
     def load(self) -> int:
@@ -78,9 +82,9 @@ class EngineCore:
             self.sample(step)
         return self.collect(step)
 
-    def schedule(self) -> Step | None:
+    def schedule(self, peers_are_busy: bool = False) -> Step | None:
         if self._grammars.compiling:
-            self._collect_grammars()
+            self._collect_grammars(0 if peers_are_busy or self.is_busy else _IDLE_WAIT_SECONDS)
         return self.scheduler.schedule()
 
     def sample(self, step: Step) -> None:
@@ -111,8 +115,8 @@ class EngineCore:
         self._in_flight.clear()
         self.executor.close()
 
-    def _collect_grammars(self) -> None:
-        ready, failed = self._grammars.collect(0 if len(self.scheduler) or self._in_flight else _IDLE_WAIT_SECONDS)
+    def _collect_grammars(self, patience: float) -> None:
+        ready, failed = self._grammars.collect(patience)
         for request in ready:
             self.scheduler.add(request)
         self._updates += failed

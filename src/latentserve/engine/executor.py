@@ -56,6 +56,11 @@ class LocalExecutor:
         counters = self._started.expert_counters
         return {int(re.findall(r"\d+", name)[0]): counter.tolist() for name, counter in counters.items()} or None
 
+    def adopt_thread(self) -> None:
+        """Call this in any other thread that waits for results: left on GPU 0, it would take memory there."""
+        if self.info.device == "cuda":
+            torch.cuda.set_device(self._started.runner.device)
+
     def close(self) -> None:
         del self._started
         if self.info.device == "cuda":

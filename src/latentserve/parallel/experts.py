@@ -50,12 +50,11 @@ class ExpertRanks:
         sent, received = torch.stack([counts, peers.all_to_all(counts)]).tolist()
         rows = wanted.nonzero()[:, 1]
         arrived = peers.all_to_all(packed[rows], sent, received)
-        # Start-up has compiled kernels only for as many rows as there are peers, and more. Ones in every bit name no
-        # expert.
-        padded = functional.pad(
-            arrived, (0, 0, 0, -len(arrived) % peers.size if len(arrived) else peers.size), value=255
-        )
-        returned = peers.all_to_all(self._compute(padded, x, ids, experts)[: len(arrived)], received, sent)
+        # Start-up compiles for as many rows as there are peers, and more. A padding row's ids have every bit set: -1.
+        count = len(arrived)
+        if padding := -count % peers.size if count else peers.size:
+            arrived = functional.pad(arrived, (0, 0, 0, padding), value=255)
+        returned = peers.all_to_all(self._compute(arrived, x, ids, experts)[:count], received, sent)
         total = torch.zeros_like(x, dtype=torch.float32)
         for tokens, terms in zip(rows.split(sent), returned.split(sent), strict=True):
             total[tokens] += terms  # peer by peer, so that the order of summation is fixed

@@ -34,6 +34,8 @@ class Layout:
             )
         if options.node_rank >= options.nnodes:
             raise ConfigError(f"node_rank={options.node_rank} must be below nnodes={options.nnodes}.")
+        if options.master_port > 65535:
+            raise ConfigError(f"master_port={options.master_port} is out of range. Use a port up to 65535.")
         if layout.pipeline > 1 and options.async_scheduling:
             raise ConfigError("async_scheduling does not apply to a pipeline, whose stages overlap. Leave it out.")
         return layout

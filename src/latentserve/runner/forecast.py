@@ -14,9 +14,9 @@ from latentserve.runner.footprint import sketch_stages
 from latentserve.runner.startup import GPU_TOKEN_BUDGET, choose_length
 
 # Start-up measures a step's peak. These stand in for that measurement.
-_HIDDEN_COPIES = 24  # of each token's hidden state, most of them the outputs of its experts
+_HIDDEN_COPIES = 16  # of each token's hidden state, most of them the outputs of its experts
 _EXCHANGE_COPIES = 3  # of every replica's tokens: as they arrive, as results, and as they return
-_LOGIT_COPIES = 4  # of each sequence's logits: its token counts, and the sampler's stages
+_LOGIT_COPIES = 4  # of each sequence's logits, in the sampler's stages
 _RUNTIME_BYTES = 3 * memory.GIB // 2  # CUDA's context and NCCL's buffers, and the margin that start-up leaves free
 
 
@@ -39,11 +39,7 @@ def _cache_tokens(
 ) -> int:
     options, sizes = source.options, source.architecture.sizes
     max_length = choose_length(options, sizes.max_length)
-    copies = _HIDDEN_COPIES + _EXCHANGE_COPIES * layout.data * layout.exchanges_tokens
-    working = copies * (options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * sizes.hidden * dtype.itemsize
-    working += _LOGIT_COPIES * options.max_num_seqs * sizes.vocab * 4 + memory.unmeasured_bytes(
-        stages[0].cache, options
-    )
+    working = working_bytes(source, layout, dtype) + memory.unmeasured_bytes(stages[0].cache, options)
     room = min(int(gpu_bytes * options.gpu_memory_utilization), gpu_bytes - _RUNTIME_BYTES) - working
     try:
         each = [memory.plan_capacity(stage.cache, room - stage.weight_bytes, max_length, options) for stage in stages]
@@ -52,6 +48,15 @@ def _cache_tokens(
     capacity = memory.common_capacity(each)
     tokens = capacity.pages * capacity.page_size
     return tokens if tokens >= (options.max_model_len or 0) else 0
+
+
+def working_bytes(source: ModelSource, layout: Layout, dtype: torch.dtype) -> int:
+    """The peak of the layers or of the sampler, and the sampler's token counts, which are as large as the logits."""
+    options, sizes = source.options, source.architecture.sizes
+    hidden = (options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * sizes.hidden * dtype.itemsize
+    logits = options.max_num_seqs * sizes.vocab * 4
+    copies = _HIDDEN_COPIES + _EXCHANGE_COPIES * layout.data * layout.exchanges_tokens
+    return max(copies * hidden, _LOGIT_COPIES * logits) + logits
 
 
 def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtype: torch.dtype) -> int:

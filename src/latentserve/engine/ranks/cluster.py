@@ -66,7 +66,8 @@ class Cluster:
         """The rank's answer to the next order that asks for one."""
         with self._lock:
             self.check()
-            self._awaited[rank].append(answer := Future())
+            answer: Future[Reply] = Future()
+            self._awaited[rank].append(answer)
             return answer
 
     def wait(self, answer: Future[Reply], timed: bool = True) -> Reply:

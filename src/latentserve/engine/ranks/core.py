@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import fields, replace
+from typing import Any
 
 from latentserve.engine.core import EngineCore
 from latentserve.engine.ranks.cluster import Cluster
@@ -68,7 +69,8 @@ class ParallelCore:
             replica.abort(id)
 
     def step(self) -> list[Update]:
-        steps = [replica.schedule() for replica in self.replicas]
+        busy = any(replica.is_busy for replica in self.replicas)
+        steps = [replica.schedule(busy) for replica in self.replicas]
         plans = [step and step.plan for step in steps]
         if self._layout.exchanges_tokens and any(plans):
             most = max(_NO_GRAPH if plan.has_long_span else plan.tokens for plan in plans if plan)
@@ -107,7 +109,8 @@ class ParallelCore:
 
 def _total(parts: list[EngineStats]) -> EngineStats:
     numbers = [field.name for field in fields(EngineStats) if field.name != "expert_tokens"]
-    total = EngineStats(**{name: sum(getattr(part, name) for part in parts) for name in numbers})
+    sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in numbers}
+    total = EngineStats(**sums)
     total.cache_usage /= len(parts)
     if counted := [part.expert_tokens for part in parts if part.expert_tokens]:
         total.expert_tokens = {

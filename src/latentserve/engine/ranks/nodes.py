@@ -32,7 +32,7 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=1024)
-    except (OSError, OverflowError) as error:
+    except OSError as error:
         raise ConfigError(
             f"Cannot listen on {host}:{port} ({error}). Give an address of the first machine as master_addr, "
             "and a free master_port."
@@ -64,7 +64,7 @@ class OtherNodes:
         self._tell(Notice(store_port=store_port))
 
     def dismiss(self, failure: LatentserveError | None) -> None:
-        self._tell(Notice(failure=failure and str(failure)))
+        self._tell(Notice(failure=None if failure is None else str(failure)))
         for line in self._lines.values():
             line.close()
 

@@ -30,20 +30,22 @@ class Driver:
 
     def __init__(self, channel: socket.socket, parent: int) -> None:
         self.orders: SimpleQueue[Order] = SimpleQueue()
-        self.replies: SimpleQueue[Reply | Pending] = SimpleQueue()
         self._channel, self._parent = channel, parent
         self._sending = threading.Lock()
-        for task in (self._read, self._reply, self._beat):
-            threading.Thread(target=self.guard, args=(task,), daemon=True).start()
+        self.spawn(self._read)
+        self.spawn(self._beat)
+
+    def spawn(self, task: Callable[[], None]) -> None:
+        threading.Thread(target=self.guard, args=(task,), daemon=True).start()
 
     def guard(self, task: Callable[[], None]) -> None:
         """A rank that fails stays until the driver ends it, so that the others do not blur the cause with theirs."""
         try:
             task()
         except ConfigError as error:
-            self._send(Reply(refusal=str(error)))
+            self.send(Reply(refusal=str(error)))
         except Exception:
-            self._send(Reply(crash=traceback.format_exc()))
+            self.send(Reply(crash=traceback.format_exc()))
         threading.Event().wait()
 
     def _read(self) -> None:
@@ -54,18 +56,13 @@ class Driver:
                     self.orders.put(order)
         os._exit(1)
 
-    def _reply(self) -> None:
-        while True:
-            reply = self.replies.get()
-            self._send(reply if isinstance(reply, Reply) else Reply(result=reply.wait()))
-
     def _beat(self) -> None:
         while os.getppid() == self._parent:  # a fork of the parent would keep the line open
-            self._send(Reply())
+            self.send(Reply())
             time.sleep(HEARTBEAT_SECONDS)
         os._exit(1)
 
-    def _send(self, reply: Reply) -> None:
+    def send(self, reply: Reply) -> None:
         data = frame(reply)
         try:
             with self._sending:
@@ -102,10 +99,19 @@ def obey(executor: "LocalExecutor", order: Order) -> "Reply | Pending | None":
 
 def _serve(driver: Driver, executor: "LocalExecutor") -> None:
     gc.freeze()  # a full collection over torch and the model would stall a step, and with it every rank
-    driver.replies.put(ready(executor))
+    replies: SimpleQueue[Reply | Pending] = SimpleQueue()
+    replies.put(ready(executor))
+    driver.spawn(lambda: _report(driver, executor, replies))
     while True:
         if (reply := obey(executor, driver.orders.get())) is not None:
-            driver.replies.put(reply)
+            replies.put(reply)
+
+
+def _report(driver: Driver, executor: "LocalExecutor", replies: "SimpleQueue[Reply | Pending]") -> None:
+    executor.adopt_thread()
+    while True:
+        reply = replies.get()
+        driver.send(reply if isinstance(reply, Reply) else Reply(result=reply.wait()))
 
 
 def main() -> None:
