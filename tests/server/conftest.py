@@ -24,7 +24,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scripted(glm_folder):
     """A core that follows scripts, behind a chat format that reasons and calls tools."""
-    flags = ["--max-model-len=200k", "--max-num-seqs=2", "--max-num-queued-reqs=2", "--enable-expert-metrics"]
+    flags = ["--max-model-len=1m", "--max-num-seqs=2", "--max-num-queued-reqs=2", "--enable-expert-metrics"]
     with serving(glm_folder, *flags, scripted=True) as running:
         yield running
         assert "Traceback" not in running.log

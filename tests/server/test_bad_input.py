@@ -99,6 +99,19 @@ def test_a_body_past_the_limit_whether_its_size_is_declared_or_not(server):
     refusal(server.http.post("/v1/completions", content=iter(megabytes)), 413)
 
 
+def test_a_text_far_past_the_context_is_refused_without_being_counted(server):
+    text = "# " * 600_000
+    messages = [{"role": "user", "content": text}]
+    for path, fields, limit in [
+        ("/v1/completions", {"prompt": text}, 512),
+        ("/v1/chat/completions", {"messages": messages}, 512),
+        ("/tokenize", {"prompt": text}, 262144),
+        ("/tokenize", {"messages": messages}, 262144),
+    ]:
+        assert f"more than {limit} tokens" in refusal(server.http.post(path, json=fields))["message"]
+    assert server.http.post("/tokenize", json={"prompt": "#" * 2000}).json()["count"] == 2000
+
+
 def test_unknown_routes_and_methods(server):
     refusal(server.http.post("/v1/embeddings", json={}), 404)
     refusal(server.http.get("/v1/completions"), 405)

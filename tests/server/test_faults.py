@@ -71,7 +71,7 @@ def test_a_reader_that_never_reads_delays_nobody(scripted):
 
 
 def test_requests_are_answered_while_a_huge_prompt_is_tokenised(scripted):
-    body = {"messages": [{"role": "user", "content": "The weather in Paris, 天气. " * 150_000}]}
+    body = {"messages": [{"role": "user", "content": "The weather in Paris, 天气. " * 100_000}], "max_tokens": 10**6}
     with ThreadPoolExecutor() as threads:
         began, waits = time.monotonic(), []
         huge = threads.submit(scripted.http.post, "/v1/chat/completions", json=body)

@@ -48,11 +48,12 @@ class Frontend:
             return Prompt(self.token_ids(source, "prompt"), None, cache_salt)
         if not source:
             raise RequestError("The prompt is empty: give it at least one token.", "prompt")
-        token_ids = self.text.need_tokenizer("A text prompt").encode(source, add_special_tokens)
-        return Prompt(token_ids, source, cache_salt)
+        tokenizer = self.text.need_tokenizer("A text prompt")
+        tokenizer.check_length(source, self.info.max_model_len, "prompt")
+        return Prompt(tokenizer.encode(source, add_special_tokens), source, cache_salt)
 
     def chat_prompt(self, request: "ChatRequest", cache_salt: str | None = None) -> Prompt:
-        chat = self.text.chat.prepare(request)
+        chat = self.text.chat.prepare(replace(request, max_length=self.info.max_model_len))
         return Prompt(chat.token_ids, chat.text, cache_salt, chat)
 
     def token_ids(self, source: Any, name: str) -> list[int]:

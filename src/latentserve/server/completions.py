@@ -26,9 +26,10 @@ class CompletionAnswer(Answer):
             max_tokens=1 if body.echo and max_tokens == 0 else max_tokens,
             prompt_logprobs=body.logprobs if body.echo and body.prompt_logprobs is None else body.prompt_logprobs,
         )
-        prompts = [frontend.prompt(source, body.cache_salt, body.add_special_tokens) for source in _sources(body)]
-        for prompt in prompts:
-            check_room(frontend, prompt, body.max_tokens, "max_tokens")
+        prompts = []
+        for source in _sources(body):  # the first that is too long spares the tokenising of the rest
+            prompts.append(frontend.prompt(source, body.cache_salt, body.add_special_tokens))
+            check_room(frontend, prompts[-1], body.max_tokens, "max_tokens")
         super().__init__(frontend, model, body, prompts, params)
         self._top_count = body.logprobs
         self._offsets = [0] * len(self.choices)

@@ -10,6 +10,7 @@ MAX_JSON_BRACKETS = 1_000_000
 MAX_N = 128
 MAX_CHOICES = 2048  # prompts times n, in one request
 MAX_TOKENS_IN_PROMPTS = 1 << 24  # over all choices of one request
+MAX_TOKENIZED = 1 << 18  # by /tokenize, or twice the context if that is more
 
 
 @dataclass(frozen=True)
