@@ -70,8 +70,7 @@ class Mixture:
         ids, weights = route(logits, routing, batch.token_slots, bias=self.bias, chosen=chosen, shared=self.joined)
         if self.counter is not None:
             routed = ids[:, : routing.top_k].flatten()
-            # The upper bound is for start-up, when kernels only compile and leave their outputs unwritten.
-            self.counter.index_add_(0, routed.clamp(0, self.config.routed - 1), (routed >= 0).long())
+            self.counter.index_add_(0, routed.clamp(min=0), (routed >= 0).long())
         if residual is not None:
             residual = self.group.on_first(residual)
         if self.shared is not None:
