@@ -22,12 +22,17 @@ class Grammars:
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._lock = threading.Lock()
         self._made: GrammarCompiler | None = None
+        self._lender: Grammars | None = None
         self.compiling: dict[int, tuple[CoreRequest, Future[Matcher]]] = {}
         self._matchers: dict[int, Matcher] = {}
 
     def warm_up(self) -> None:
         """Index the vocabulary now. Left to the first grammar, it holds the GIL, and so every request, for a second."""
         self._compiler().index_vocabulary()
+
+    def share_vocabulary(self, other: "Grammars") -> None:
+        """Use the other's compiler, so that replicas index the vocabulary once between them."""
+        self._lender = None if other is self else other
 
     def add(self, request: CoreRequest) -> None:
         self.compiling[request.id] = request, self._pool.submit(lambda: self._compiler().compile(request.grammar or ""))
@@ -88,6 +93,8 @@ class Grammars:
         return masks.tobytes()
 
     def _compiler(self) -> "GrammarCompiler":
+        if self._lender:
+            return self._lender._compiler()
         with self._lock:
             self._made = self._made or self._new_compiler()
             return self._made
