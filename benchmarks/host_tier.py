@@ -24,10 +24,17 @@ def ask(llm: LLM, prompt: list[int], tokens: int) -> tuple[float, int, tuple[lis
     return time.perf_counter() - begun, result.num_cached_tokens, (output.token_ids, output.cumulative_logprob)
 
 
-def compare(model: str, layers: int | None, prefix: int, size: float) -> None:
+def time_each_way(llm: LLM, prompt: list[int], other: list[int]) -> dict[str, float]:
+    llm.reset_prefix_cache()
+    times = {"computed": ask(llm, prompt, 1)[0], "on the device": ask(llm, prompt, 1)[0]}
+    ask(llm, other, 1)
+    return times | {"from the host": ask(llm, prompt, 1)[0]}
+
+
+def compare(model: str, layers: int | None, prefix: int, size: float, repeats: int) -> None:
     length = prefix + QUESTION + ANSWER
     page_size = 256 if SHAPES[model]["model_type"] == "deepseek_v4" else 64
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 1, "max_model_len": length}
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 16, "max_model_len": length}
     options |= {"num_gpu_blocks_override": -(-length // page_size), "kv_offloading_size": size}
     with LLM(write_shape(model, layers), **options) as llm:
         first, second = (random.choices(range(llm._core.info.vocab_size), k=prefix + QUESTION) for _ in range(2))
@@ -35,10 +42,8 @@ def compare(model: str, layers: int | None, prefix: int, size: float) -> None:
         ask(llm, second, 1)
         _, cached, fetched = ask(llm, first, ANSWER)
         print(f"{cached} tokens fetched: {'the same' if fetched == computed else 'OTHER'} tokens and log-probabilities")
-        llm.reset_prefix_cache()
-        times = {"computed": ask(llm, first, 1)[0], "on the device": ask(llm, first, 1)[0]}
-        ask(llm, second, 1)
-        times["from the host"] = ask(llm, first, 1)[0]  # only once: next time the host would have both prompts already
+        rounds = [time_each_way(llm, first, second) for _ in range(repeats)]
+        times = {name: min(each[name] for each in rounds) for name in rounds[0]}
         for name, seconds in times.items():
             print(f"{name}: {seconds * 1e3:.1f} ms, {times['computed'] / seconds:.1f} times as fast", flush=True)
 
@@ -49,4 +54,5 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int)
     parser.add_argument("--prefix", type=int, default=32768)
     parser.add_argument("--size", type=float, default=2, help="GiB of host memory")
+    parser.add_argument("--repeats", type=int, default=3, help="the best of this many runs counts")
     compare(**vars(parser.parse_args()))
