@@ -2,14 +2,20 @@
 
 import random
 import re
+import threading
 from functools import cache
 from unittest import mock
 
 import pytest
+import torch
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
 from latentserve.messages import CoreRequest
+from latentserve.parallel.experts import ExpertRanks
+from latentserve.runner import rehearsal
+from latentserve.runner.startup import _Startup
 from tests.server.harness import write_model
+from tests.speculation.test_graphs import pretend_to_capture
 from tests.support.ranks import (
     DATA,
     EXPERT,
@@ -179,3 +185,36 @@ def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):
         masks = [[order.masks for order in orders if order.masks] for orders in llm._core._cluster.orders]
     assert all(re.fullmatch("[a-c]{5}x", output.text) for output in result.outputs)
     assert not any(masks[:4]) and masks[4] == masks[5] != [] and masks[6] == masks[7] != []
+
+
+def test_ranks_stay_in_step_through_the_rehearsal_and_in_graphs(monkeypatch):
+    """On stand-ins for graphs, which keep the fixed sizes and the padding of real ones."""
+    here, replayed = threading.local(), []
+
+    def capture(shapes, forward, device):
+        def fixed(packed, shape):
+            here.in_graph = True
+            replayed.append(shape.tokens)
+            hidden, here.in_graph = forward(packed, shape), False
+            return hidden
+
+        return pretend_to_capture(shapes, fixed, device)
+
+    def new_runner(startup, capacity, length):
+        trial, runner = real(startup, capacity, 32), real(startup, capacity, length)
+        here.in_graph = True
+        rehearsal.rehearse(trial, rehearsal.heaviest(trial, 20))
+        runner.capture_graphs(runner.graph_shapes(4))
+        replayed.clear()
+        return runner
+
+    expected("latent")  # before anything is patched
+    real = _Startup._new_runner
+    monkeypatch.setattr(_Startup, "_new_runner", new_runner)
+    monkeypatch.setattr(ExpertRanks, "fixed_sizes", property(lambda _: here.in_graph, lambda *_: None), raising=False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    for module in ("runner", "proposer"):
+        monkeypatch.setattr(f"latentserve.runner.{module}.capture", capture)
+    wanted = {"method": "mtp", "num_speculative_tokens": 2}
+    assert_like_one_device("latent", speculative_config=wanted, **PIPELINE | DATA | EXPERT)
+    assert {1, 4} <= set(replayed)
