@@ -51,14 +51,14 @@ class EngineCore:
         self.info = executor.info
         self.executor = executor
         self.scheduler = new_scheduler(executor.capacity, executor.token_budget, executor.runs_ahead, options)
-        self._grammars = Grammars(self.info, options)
+        self.grammars = Grammars(self.info, options)
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._updates: list[Update] = []
         self._counts_experts = options.enable_expert_metrics
 
     @property
     def has_work(self) -> bool:
-        return self.is_busy or bool(self._grammars.compiling)
+        return self.is_busy or bool(self.grammars.compiling)
 
     @property
     def is_busy(self) -> bool:
@@ -66,14 +66,14 @@ class EngineCore:
 
     @property
     def load(self) -> int:
-        return len(self.scheduler) + len(self._grammars.compiling)
+        return len(self.scheduler) + len(self.grammars.compiling)
 
     def add(self, request: CoreRequest) -> None:
-        (self.scheduler if request.grammar is None else self._grammars).add(request)
+        (self.scheduler if request.grammar is None else self.grammars).add(request)
 
     def abort(self, id: int) -> None:
         self.scheduler.remove(id)
-        self._grammars.remove(id)
+        self.grammars.remove(id)
 
     def step(self) -> list[Update]:
         """Launch the next step, and only then read the oldest, so that the device never waits for the host."""
@@ -83,14 +83,14 @@ class EngineCore:
         return self.collect(step)
 
     def schedule(self, peers_are_busy: bool = False) -> Step | None:
-        if self._grammars.compiling:
+        if self.grammars.compiling:
             self._collect_grammars(0 if peers_are_busy or self.is_busy else _IDLE_WAIT_SECONDS)
         return self.scheduler.schedule()
 
     def sample(self, step: Step) -> None:
         if self.executor.runs_ahead:
             self._finish_oldest()  # the grammars need its tokens before they can mask this step's
-        self._in_flight.append((step, self.executor.sample(self._grammars.masks(step))))
+        self._in_flight.append((step, self.executor.sample(self.grammars.masks(step))))
 
     def collect(self, launched: Step | None) -> list[Update]:
         if launched is None or len(self._in_flight) >= self.executor.depth:
@@ -100,7 +100,7 @@ class EngineCore:
 
     def stats(self) -> EngineStats:
         stats = self.scheduler.stats()
-        stats.waiting += len(self._grammars.compiling)
+        stats.waiting += len(self.grammars.compiling)
         stats.expert_tokens = self.executor.expert_tokens() if self._counts_experts else None
         return stats
 
@@ -108,15 +108,15 @@ class EngineCore:
         self.scheduler.cache.reset_prefix_cache()
 
     def prepare_grammars(self) -> None:
-        self._grammars.warm_up()
+        self.grammars.warm_up()
 
     def close(self) -> None:
-        self._grammars.close()
+        self.grammars.close()
         self._in_flight.clear()
         self.executor.close()
 
     def _collect_grammars(self, patience: float) -> None:
-        ready, failed = self._grammars.collect(patience)
+        ready, failed = self.grammars.collect(patience)
         for request in ready:
             self.scheduler.add(request)
         self._updates += failed
@@ -127,7 +127,7 @@ class EngineCore:
         step, pending = self._in_flight.popleft()
         updates = self.scheduler.finish(step, pending.wait())
         for update in updates:
-            self._grammars.advance(update)
+            self.grammars.advance(update)
             if update.finish_reason:
                 self.abort(update.id)
         self._updates += updates

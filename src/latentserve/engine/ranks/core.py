@@ -51,6 +51,8 @@ class ParallelCore:
     def __init__(self, cluster: Cluster, layout: Layout, replicas: list[EngineCore]) -> None:
         self.replicas = replicas
         self._cluster, self._layout = cluster, layout
+        for replica in replicas[1:]:
+            replica.grammars.share_vocabulary(replicas[0].grammars)
         self.info = replace(
             replicas[0].info,
             cache_tokens=sum(replica.info.cache_tokens for replica in replicas),
@@ -92,8 +94,7 @@ class ParallelCore:
             replica.reset_prefix_cache()
 
     def prepare_grammars(self) -> None:
-        for replica in self.replicas:
-            replica.prepare_grammars()
+        self.replicas[0].prepare_grammars()
 
     def close(self) -> None:
         for replica in self.replicas:
