@@ -9,7 +9,7 @@ from latentserve.ops.delta_attention import DeltaCache, DeltaInputs, DeltaWeight
 from latentserve.ops.kernels import delta_parts as parts
 from latentserve.ops.kernels.delta_parts import TAPS
 from latentserve.ops.kernels.launch import launch
-from latentserve.ops.kernels.overlap import admit_successor, wait_for_predecessors
+from latentserve.ops.kernels.overlap import wait_for_inputs
 
 SETTINGS = {"num_warps": 4}
 
@@ -45,10 +45,10 @@ def _recur(
 ) -> None:
     CHANNELS: tl.constexpr = HEADS * WIDTH
     RECENT: tl.constexpr = TAPS - 1 + DRAFTS
-    admit_successor()  # the output projection can fetch its weights while this kernel leaves memory idle
-    head, lanes = tl.program_id(0), tl.arange(0, WIDTH)
+    head, index, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
     channels = head * WIDTH + lanes
-    slot, start, length, first_row = parts.read_span(spans, tl.program_id(1))
+    slot, start, length, first_row = parts.read_span(spans, index)
+    is_padding = tl.load(token_slots + index) < 0  # of the token with this index, which may be another span's
     settled = tl.maximum(start + 1, start + length - DRAFTS)
 
     # The slot was last written before the batch's own tensors were, so it too may be read ahead of the wait.
@@ -60,7 +60,7 @@ def _recur(
     v_taps, norm_weight = _taps(weights.v_taps, channels), tl.load(weights.norm.weight + lanes)
     rate, decay_bias = parts.log2_rate(weights, head), tl.load(weights.decay_bias + channels)
     tl.debug_barrier()  # the rings are about to be overwritten
-    wait_for_predecessors()
+    wait_for_inputs()
 
     for step in range(length):
         position, row = start + step, first_row + step
@@ -91,7 +91,8 @@ def _recur(
 
     if DRAFTS:
         tl.store(cache.settled + slot * HEADS + head, settled, length > 0)
-    for token in range(tl.program_id(1), tokens, tl.num_programs(1)):
+    tl.store(out + index * CHANNELS + channels, 0.0, is_padding)
+    for token in range(index + tl.num_programs(1), tokens, tl.num_programs(1)):
         tl.store(out + token * CHANNELS + channels, 0.0, tl.load(token_slots + token) < 0)
 
 
