@@ -117,6 +117,16 @@ def test_expanded_attention_of_fresh_and_cached_prompts(heads, nope, value):
     check_expanded(MIXED, heads, nope, value)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", [True, False], ids=["own", "other-cards"])
+@pytest.mark.parametrize(("heads", "nope", "value"), HEADS[:2])
+def test_expanded_attention_of_long_prompts_in_passes(monkeypatch, hopper, heads, nope, value):
+    monkeypatch.setattr("latentserve.ops.kernels.expanded_attention.SCRATCH_BYTES", 20 << 20)
+    if not hopper:
+        monkeypatch.setattr("latentserve.ops.kernels.expanded_attention_hopper.suits", lambda *_: False)
+    check_expanded([(0, 17), (1000, 3001), (0, 1024), (5000, 65)], heads, nope, value)
+
+
 @CACHE_DTYPES
 def test_expanded_attention_in_several_passes(monkeypatch, dtype):
     monkeypatch.setattr("latentserve.ops.kernels.expanded_attention.SCRATCH_BYTES", 1)

@@ -17,7 +17,7 @@ from latentserve.ops.kernels import tiles
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled
 from latentserve.ops.kernels.launch import card, cdiv, launch, power_of_two
 from latentserve.ops.kernels.norm import dense_rows
-from latentserve.ops.kernels.overlap import fence, prefetch, wait_for_inputs
+from latentserve.ops.kernels.overlap import admit_successor, fence, prefetch, wait_for_inputs, wait_for_predecessors
 
 LOG2_E = 1.4426950408889634
 
@@ -173,11 +173,15 @@ def _merge(
     RANK: tl.constexpr,
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
+    FEW: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     first, count = tl.load(of_token + 2 * token).to(tl.int64), tl.load(of_token + 2 * token + 1)
-    wait_for_inputs()
+    # The successors fetch their weights as soon as they start, and every load here would queue behind those.
+    if count <= FEW:
+        admit_successor()
+    wait_for_predecessors()
     # A finite start keeps empty pieces, whose sums are -inf, from making NaN.
     best, total, mean = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, PIECES):
@@ -189,6 +193,7 @@ def _merge(
         odds, decay = tl.exp2(sums - new_best), tl.exp2(best - new_best)
         best, total = new_best, total * decay + tl.sum(odds)
         mean = mean * decay + tl.sum(means.to(tl.float32) * odds[:, None], 0)
+    admit_successor()
     tl.store(out + (token * HEADS + head) * RANK + columns, mean / tl.maximum(total, 1.0))
 
 
@@ -196,9 +201,9 @@ def merge(partial: Tensor, log_sums: Tensor, of_token: Tensor) -> Tensor:
     """Weigh each token's pieces, [pieces, heads, rank], by the base-2 logarithms of their softmax denominators."""
     tokens, (_, heads, rank) = of_token.shape[0], partial.shape
     out = partial.new_empty(tokens, heads, rank)
-    pieces, block, warps = (64, 64, 4) if tokens <= 4 else (16, 256, 4) if tokens <= 32 else (4, 512, 2)
+    pieces, block, warps, few = tiles.pick(tiles.MERGE, tokens)
     block = min(block, rank)
-    arguments = partial, log_sums, of_token, out, heads, rank, pieces, block
+    arguments = partial, log_sums, of_token, out, heads, rank, pieces, block, few
     launch(_merge, (tokens, heads, rank // block), *arguments, num_warps=warps, early=True)
     return out
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
 from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.dispatch import to_device
+from latentserve.ops.kernels import expanded_attention_hopper as hopper
 from latentserve.ops.kernels import tiles
 from latentserve.ops.kernels.absorbed_attention import LOG2_E
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled
-from latentserve.ops.kernels.launch import card, cdiv, launch, power_of_two
+from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
 from latentserve.ops.kernels.linear import long_linear
 from latentserve.ops.kernels.norm import dense_rows
 from latentserve.ops.weight import Weight
@@ -161,7 +162,7 @@ def attend_pass(
     launch(
         _attend,
         (query_blocks.shape[0], heads),
-        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, log_sums, scale * LOG2_E),
+        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, log_sums, scale),
         *(heads, latents.shape[1] - rotary, nope, front, tail, rotary, value, tile.queries, tile.keys),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -170,7 +171,9 @@ def attend_pass(
 
 def expanded_attention(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
     q, rank, width = dense_rows(q), kv_up.columns, cache.values.shape[1]
-    tile = tiles.pick(tiles.EXPANDED, out.shape[2]) if card().capability == 90 else tiles.AttentionTile(64, 32, 4, 2)
+    attend, tile = attend_pass, tiles.EXPANDED
+    if hopper.suits(q, width - rank, out.shape[2]):
+        attend, tile = hopper.attend_pass, tiles.pick(tiles.EXPANDED_HOPPER, out.shape[2])
     runs_per_pass = cdiv(SCRATCH_BYTES, (kv_up.rows + width) * q.element_size() * _KEY_RUN)
     key = "passes", runs_per_pass, tile.queries
     passes = batch.once(key, lambda: plan_passes(batch.long_spans, runs_per_pass, tile.queries, q.device))
@@ -183,4 +186,4 @@ def expanded_attention(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch,
             *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
             *(rank, width - rank, batch.page_size, _KEY_RUN, 16),
         )
-        attend_pass(q, long_linear(latents[:, :rank], kv_up), latents, query_blocks, scale, out, log_sums, tile)
+        attend(q, long_linear(latents[:, :rank], kv_up), latents, query_blocks, scale * LOG2_E, out, log_sums, tile)

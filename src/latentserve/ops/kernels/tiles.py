@@ -34,6 +34,13 @@ class AttentionTile(NamedTuple):
     swap: bool = False
 
 
+class MergeTile(NamedTuple):
+    pieces: int
+    columns: int
+    warps: int
+    few: int  # up to this many pieces, the next kernels may start early
+
+
 VECTOR_TOKENS = 2  # up to here a product is a stream of weights with no use for tensor cores
 OWN_MATMUL_TOKENS = 16  # beyond, cuBLAS takes the unquantised dense products
 
@@ -59,11 +66,18 @@ EXPERT_DOWN: Table[Tile] = list(EXPERT_UP)
 # By the number of heads.
 ABSORBED: Table[AttentionTile] = [
     (16, AttentionTile(16, 32, 4, 4, programs=2)),
-    (32, AttentionTile(32, 32, 8, 3, programs=2)),
+    (32, AttentionTile(32, 64, 8, 5)),
     (ANY, AttentionTile(64, 64, 8, 3)),
 ]
+# By the number of tokens.
+MERGE: Table[MergeTile] = [
+    (2, MergeTile(128, 64, 4, 16)),
+    (32, MergeTile(16, 256, 4, 0)),
+    (ANY, MergeTile(4, 512, 2, 0)),
+]
+EXPANDED = AttentionTile(64, 32, 4, 2)
 # By the width of a value.
-EXPANDED: Table[AttentionTile] = [(128, AttentionTile(128, 64, 8, 4)), (ANY, AttentionTile(128, 64, 8, 2))]
+EXPANDED_HOPPER: Table[AttentionTile] = [(128, AttentionTile(128, 128, 4, 2)), (ANY, AttentionTile(128, 64, 4, 2))]
 
 
 def pick(table: Table[T], amount: float) -> T:

@@ -1,0 +1,93 @@
+"""Time the latent attention and expert kernels.
+
+python -m benchmarks.kernels
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench_cudagraph
+
+from latentserve.ops.batch import Batch, Span
+from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.experts import Experts, run_experts
+from latentserve.ops.kernels import expanded_attention_hopper, tiles
+from latentserve.ops.kernels.expanded_attention import plan_passes
+from latentserve.ops.latent_attention import absorbed_attention
+from latentserve.ops.weight import Weight
+
+PAGE = 64
+
+
+class Case(NamedTuple):
+    name: str
+    calls: list[Callable[[], object]]  # taken in turn; several sets of inputs keep the data out of L2
+    moved: float
+    flops: float
+
+    def microseconds(self) -> float:
+        turn = itertools.cycle(self.calls)
+        for call in self.calls:
+            call()
+        torch.cuda.synchronize()
+        return do_bench_cudagraph(lambda: next(turn)(), rep=30, return_mode="median") * 1e3
+
+
+def rand(*shape: int) -> Tensor:
+    return torch.randn(*shape, dtype=torch.bfloat16, device="cuda")
+
+
+def decode(heads: int, sequences: int, context: int) -> Case:
+    """The cuts of the contexts are made once a step, for all layers, and are not timed."""
+    slots = torch.arange(sequences, dtype=torch.int32, device="cuda")
+    table = torch.randperm(sequences * context // PAGE, dtype=torch.int32, device="cuda").view(sequences, -1)
+    positions = torch.full_like(slots, context - 1)
+    batch = Batch(slots, positions, slots, slots.long(), slots, table, PAGE, sequences, sequences, [], context)
+    q = rand(sequences, heads, 512), rand(sequences, heads, 64)
+    caches = [CacheRows(rand(sequences * context, 576)) for _ in range(4)]
+    calls = [partial(absorbed_attention.kernel, *q, cache, batch, 0.07) for cache in caches]
+    name = f"MLA decode, {heads} heads, batch {sequences}, {context} cached"
+    return Case(name, calls, caches[0].values.nbytes, 2 * sequences * heads * context * (576 + 512))
+
+
+def prefill(heads: int, sequences: int, length: int, nope: int = 128, value: int = 128) -> Case:
+    """On keys and values that are already expanded."""
+    tokens, tile = sequences * length, tiles.pick(tiles.EXPANDED_HOPPER, value)
+    spans = [Span(slot, 0, length, slot * length) for slot in range(sequences)]
+    ((_, blocks),) = plan_passes(spans, tokens, tile.queries, torch.device("cuda"))
+    inputs = rand(tokens, heads, nope + 64), rand(tokens, heads * (nope + value)), rand(tokens, 576)
+    outputs = rand(tokens, heads, value), rand(tokens, heads).float()
+    call = partial(expanded_attention_hopper.attend_pass, *inputs, blocks, 0.1, *outputs, tile)
+    flops = sequences * heads * length**2 * (nope + 64 + value)
+    return Case(f"MLA prefill, {heads} heads, {sequences} x {length}", [call], 0, flops)
+
+
+def experts(tokens: int, number: int = 64, hidden: int = 2048, width: int = 1408, chosen: int = 6) -> Case:
+    shapes = (number * 2 * width, hidden), (number * hidden, width)
+    stack, x = Experts(*(Weight(rand(*shape) * 0.02, *shape) for shape in shapes)), rand(tokens, hidden)
+    routes = [torch.rand(tokens, number, device="cuda").topk(chosen) for _ in range(8)]
+    touched, size = sum(len(route.indices.unique()) for route in routes) / len(routes), 3 * hidden * width
+    calls = [partial(run_experts.kernel, x, route.indices.int(), route.values, stack) for route in routes]
+    return Case(f"Experts, {tokens} tokens", calls, touched * size * 2, 2 * tokens * chosen * size)
+
+
+def cases() -> Iterator[Case]:
+    yield from itertools.starmap(decode, [(16, 1, 32768), (16, 64, 1024), (16, 128, 4096), (128, 128, 4096)])
+    yield from itertools.starmap(prefill, [(16, 8, 1024), (16, 1, 16384)])
+    yield from map(experts, (1, 8, 64, 256, 8192))
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name())
+    for case in cases():
+        time = case.microseconds()
+        rates = f"{case.moved / time / 1e3:6.0f} GB/s {case.flops / time / 1e6:5.0f} TFLOP/s"
+        print(f"{case.name:50} {time:9.1f} us {rates}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
