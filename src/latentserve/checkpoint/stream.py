@@ -16,11 +16,12 @@ from latentserve.checkpoint.shards import Stored
 _READERS = 8
 # A file is mapped only while this much of it is read, so that the host never holds a second copy of the model.
 _BYTES_PER_MAPPING = 256 << 20
+_STAGED_BYTES = range(1 << 16, 1 << 26)  # pinning more takes longer than it saves
 
 
 class Copy(NamedTuple):
     source: Stored
-    index: tuple[slice, ...]  # the part of the source that is wanted
+    wanted: tuple[slice, ...]  # the part of the source
     place: Callable[[Tensor], object]  # takes that part, still on the host
     size: int  # bytes on the device
 
@@ -50,5 +51,14 @@ def _runs(copies: list[Copy]) -> list[list[Copy]]:
 def _copy_run(run: list[Copy]) -> list[Copy]:
     with safe_open(run[0].source.file, "pt") as shard:
         for copy in run:
-            copy.place(shard.get_tensor(copy.source.key)[copy.index])
+            copy.place(_staged(shard.get_tensor(copy.source.key)[copy.wanted]))
     return run
+
+
+def _staged(part: Tensor) -> Tensor:
+    """In pinned memory if a GPU is in use. The driver would stage the copy too, but for one thread at a time."""
+    if not (torch.cuda.is_initialized() and part.nbytes in _STAGED_BYTES):
+        return part
+    staged = torch.empty(part.shape, dtype=part.dtype, pin_memory=True)
+    staged.view(torch.uint8).numpy()[...] = part.view(torch.uint8).numpy()  # PyTorch would start threads of its own
+    return staged

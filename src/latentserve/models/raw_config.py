@@ -33,7 +33,7 @@ class RawConfig:
         return value
 
     def number(self, key: str, default: float | None = None, allow_zero: bool = False) -> float:
-        value = self.keys.get(key, default)
+        value: Any = self.keys.get(key, default)
         if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and not allow_zero):
             self.refuse(key, "a positive number")
         return float(value)
@@ -42,7 +42,7 @@ class RawConfig:
         return bool(self.choice(key, (True, False), default))
 
     def choice(self, key: str, choices: Sequence[T], default: T | None = None) -> T:
-        value = self.keys.get(key, default)
+        value: Any = self.keys.get(key, default)
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             self.refuse(key, " or ".join(map(repr, choices)))
         return value

@@ -106,7 +106,6 @@ def _attend(
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> None:
     HEAD_BLOCKS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
     WIDTH: tl.constexpr = RANK + ROTARY
@@ -128,36 +127,24 @@ def _attend(
     queries = tl.load(q_latent + (token * HEADS + heads[:, None]) * RANK + rank, real, other=0.0)
     turned = tl.load(q_rotary + token * rotary_stride + heads[:, None] * rotary_head_stride + rotary, real, other=0.0)
     best, total = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
-    ALONG: tl.constexpr = 0 if SWAP else 1  # the axis of the keys in a tile of scores
-    if SWAP:
-        mean = tl.zeros((RANK, QUERIES), tl.float32)
-    else:
-        mean = tl.zeros((QUERIES, RANK), tl.float32)
+    mean = tl.zeros((QUERIES, RANK), tl.float32)
     for position in range(start, end, KEYS):
         rows = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE + keys
         seen = position + keys < end
         latents = load_unscaled(cache + rows[:, None] * WIDTH + rank, seen[:, None], DTYPE)
         shared_keys = load_unscaled(cache + rows[:, None] * WIDTH + RANK + rotary, seen[:, None], DTYPE)
-        if SWAP:
-            scores, rotary_scores = tl.dot(latents, tl.trans(queries)), tl.dot(shared_keys, tl.trans(turned))
-        else:
-            scores, rotary_scores = tl.dot(queries, tl.trans(latents)), tl.dot(turned, tl.trans(shared_keys))
+        scores, rotary_scores = tl.dot(queries, tl.trans(latents)), tl.dot(turned, tl.trans(shared_keys))
         if cache_scales is not None:
-            latent_scales = tl.expand_dims(tl.load(cache_scales + 2 * rows, seen, other=0.0), 1 - ALONG)
+            latent_scales = tl.load(cache_scales + 2 * rows, seen, other=0.0)[None, :]
             scores *= latent_scales
-            rotary_scores *= tl.expand_dims(tl.load(cache_scales + 2 * rows + 1, seen, other=0.0), 1 - ALONG)
-        scores = tl.where(tl.expand_dims(seen, 1 - ALONG), (scores + rotary_scores) * scale, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, ALONG))
-        odds, decay = tl.exp2(scores - tl.expand_dims(new_best, ALONG)), tl.exp2(best - new_best)
-        best, total = new_best, total * decay + tl.sum(odds, ALONG)
+            rotary_scores *= tl.load(cache_scales + 2 * rows + 1, seen, other=0.0)[None, :]
+        scores = tl.where(seen[None, :], (scores + rotary_scores) * scale, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        odds, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        best, total = new_best, total * decay + tl.sum(odds, 1)
         if cache_scales is not None:
             odds *= latent_scales
-        if SWAP:
-            mean = tl.dot(tl.trans(latents), odds.to(DTYPE), mean * decay[None, :])
-        else:
-            mean = tl.dot(odds.to(DTYPE), latents, mean * decay[:, None])
-    if SWAP:
-        mean = tl.trans(mean)
+        mean = tl.dot(odds.to(DTYPE), latents, mean * decay[:, None])
     total = tl.maximum(total, 1.0)  # below 1 only for an empty piece
     tl.store(partial + (piece * HEADS + heads[:, None]) * RANK + rank, mean * (1 / total)[:, None], real)
     tl.store(log_sums + piece * HEADS + heads, best + tl.log2(total), heads < HEADS)
@@ -173,13 +160,12 @@ def _merge(
     RANK: tl.constexpr,
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
-    FEW: tl.constexpr,
+    EAGER: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     first, count = tl.load(of_token + 2 * token).to(tl.int64), tl.load(of_token + 2 * token + 1)
-    # The successors fetch their weights as soon as they start, and every load here would queue behind those.
-    if count <= FEW:
+    if EAGER:
         admit_successor()
     wait_for_predecessors()
     # A finite start keeps empty pieces, whose sums are -inf, from making NaN.
@@ -201,9 +187,9 @@ def merge(partial: Tensor, log_sums: Tensor, of_token: Tensor) -> Tensor:
     """Weigh each token's pieces, [pieces, heads, rank], by the base-2 logarithms of their softmax denominators."""
     tokens, (_, heads, rank) = of_token.shape[0], partial.shape
     out = partial.new_empty(tokens, heads, rank)
-    pieces, block, warps, few = tiles.pick(tiles.MERGE, tokens)
+    pieces, block, warps, eager = tiles.pick(tiles.MERGE, tokens)
     block = min(block, rank)
-    arguments = partial, log_sums, of_token, out, heads, rank, pieces, block, few
+    arguments = partial, log_sums, of_token, out, heads, rank, pieces, block, eager
     launch(_merge, (tokens, heads, rank // block), *arguments, num_warps=warps, early=True)
     return out
 
@@ -223,7 +209,7 @@ def absorbed_attention(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, bat
         (most * head_blocks,),
         *(q_latent, q_rotary, q_rotary.stride(0), q_rotary.stride(1), as_bytes(cache.values), cache.scales),
         *(batch.page_table, batch.page_table.stride(0), pieces.table, partial, log_sums, scale * LOG2_E),
-        *(heads, rank, q_rotary.shape[2], batch.page_size, tile.queries, tile.keys, tile.swap),
+        *(heads, rank, q_rotary.shape[2], batch.page_size, tile.queries, tile.keys),
         num_warps=tile.warps,
         num_stages=tile.stages,
         early=True,

@@ -151,7 +151,7 @@ def _consume(
     odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
     for masked in gl.static_range(2):
         for tile in range(clear if masked else 1, tiles if masked else clear):
-            if TAKE_TURNS:  # one group multiplies while the other exponentiates
+            if TAKE_TURNS:
                 mbarrier.wait(turns.index(HALF), (tile ^ HALF) & 1)
             pending = _start_scores(queries, keys, tile, SCORES)
             mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
@@ -247,7 +247,7 @@ def attend_pass(
         _attend_expanded_hopper,
         (query_blocks.shape[0], heads),
         *(q, *(TensorDescriptor.from_tensor(source, [tile.keys, width], _SWIZZLED) for source, width in sources)),
-        *(query_blocks, out, log_sums, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.swap),
+        *(query_blocks, out, log_sums, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.take_turns),
         num_warps=4,
         maxnreg=168,
     )

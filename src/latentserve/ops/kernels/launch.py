@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -71,6 +71,7 @@ class Launches:
 
 
 _diversion: ContextVar[Launches | None] = ContextVar("diversion", default=None)
+_variants: dict[tuple[Any, ...], Any] = {}
 
 
 @contextmanager
@@ -96,11 +97,26 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, 
     Every program of such a kernel must call `wait_for_inputs` before it writes, exits, or reads anything but weights
     and the batch's own tensors.
     """
-    if early and not INTERPRETED and card().capability >= 90:
-        settings["launch_pdl"] = True
-    launches = _diversion.get()
-    if launches is None:
+    if INTERPRETED:
         kernel.run(*args, grid=grid, warmup=False, **settings)
+    elif (launches := _diversion.get()) is None:
+        _run(kernel, grid, args, early, settings)
     else:
-        variant = kernel.run(*args, grid=grid, warmup=True, **settings)
+        variant = _compile(kernel, args, early, settings)
         launches.kernels[id(variant)] = variant
+
+
+def _compile(kernel: Any, args: Sequence[Any], early: bool, settings: dict[str, Any]) -> Any:
+    return kernel.run(*args, grid=None, warmup=True, launch_pdl=early and card().capability >= 90, **settings)
+
+
+def _run(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], early: bool, settings: dict[str, Any]) -> None:
+    """Triton's own launch, less its hooks and checks: they take half of its time, which short prompts wait for."""
+    device = torch._C._cuda_getDevice()
+    bound, specialisation, options = kernel.device_caches[device][-1](*args, **settings)
+    key = kernel.fn, device, early, *specialisation, *options.items()
+    variant = _variants.get(key)
+    if variant is None:
+        variant = _variants[key] = _compile(kernel, args, early, settings)
+    run, stream = variant.run, torch._C._cuda_getCurrentRawStream(device)
+    run(*(*grid, 1, 1)[:3], stream, variant.function, variant.packed_metadata, None, None, None, *bound.values())

@@ -31,14 +31,14 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     programs: int = 1  # absorbed form: how many should share a multiprocessor
-    swap: bool = False
+    take_turns: bool = False  # Hopper's expanded form: one warp group multiplies while the other exponentiates
 
 
 class MergeTile(NamedTuple):
     pieces: int
     columns: int
     warps: int
-    few: int  # up to this many pieces, the next kernels may start early
+    eager: bool = False  # let the next kernels start at once, although the merge's loads then queue behind theirs
 
 
 VECTOR_TOKENS = 2  # up to here a product is a stream of weights with no use for tensor cores
@@ -65,19 +65,22 @@ EXPERT_DOWN: Table[Tile] = list(EXPERT_UP)
 
 # By the number of heads.
 ABSORBED: Table[AttentionTile] = [
-    (16, AttentionTile(16, 32, 4, 4, programs=2)),
+    (16, AttentionTile(16, 64, 8, 5)),
     (32, AttentionTile(32, 64, 8, 5)),
     (ANY, AttentionTile(64, 64, 8, 3)),
 ]
 # By the number of tokens.
 MERGE: Table[MergeTile] = [
-    (2, MergeTile(128, 64, 4, 16)),
-    (32, MergeTile(16, 256, 4, 0)),
-    (ANY, MergeTile(4, 512, 2, 0)),
+    (2, MergeTile(128, 64, 4, eager=True)),
+    (32, MergeTile(32, 128, 2)),
+    (ANY, MergeTile(4, 512, 2)),
 ]
 EXPANDED = AttentionTile(64, 32, 4, 2)
 # By the width of a value.
-EXPANDED_HOPPER: Table[AttentionTile] = [(128, AttentionTile(128, 128, 4, 2)), (ANY, AttentionTile(128, 64, 4, 2))]
+EXPANDED_HOPPER: Table[AttentionTile] = [
+    (128, AttentionTile(128, 128, 4, 2, take_turns=True)),
+    (ANY, AttentionTile(128, 64, 4, 2)),
+]
 
 
 def pick(table: Table[T], amount: float) -> T:
