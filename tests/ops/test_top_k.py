@@ -51,6 +51,20 @@ def test_published_sizes(k, ratio, context, poisoned_memory):
     assert select(top_k.kernel, scores, batch, ratio, k) == select(top_k.reference, scores, batch, ratio, k)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [512, 2048])
+@pytest.mark.parametrize("kind", [*SCORES, "NaN"])
+def test_every_length_of_a_prompt(k, kind, poisoned_memory):
+    batch = make_batch([(0, 4 * k + 100)], DEVICE)
+    scores = SCORES.get(kind, lambda *shape: torch.full(shape, torch.nan))(1, 4 * k + 112).to(DEVICE)
+    tokens, results = batch.max_context, []
+    for function in (top_k.kernel, top_k.reference):
+        out = Selection(batch.positions.new_empty(tokens * k), batch.positions.new_empty(tokens, 2))
+        function(scores.repeat(tokens, 1), batch, slice(0, tokens), 1, k, out)
+        results.append(out.rows.view(-1, k).where(torch.arange(k, device=DEVICE) < out.ranges[:, 1:], -1))
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize(
     "view", [lambda wide: wide[:, :1500], lambda wide: wide[:, 1:3001:2], lambda wide: wide[:, 3:]]
 )

@@ -20,7 +20,7 @@ from latentserve.ops.sparse_attention import Selection
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the highest level
 LEAST_KEPT = 256
-VALUES_PER_THREAD = 32
+VALUES_PER_THREAD = 16
 
 
 @triton.jit
@@ -174,5 +174,5 @@ def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: 
         *(*levels, maxima.new_empty(count, kept), batch.page_table, batch.page_table.stride(0), *out),
         *(batch.page_size // ratio, k, ratio, kept),
         early=True,
-        num_warps=4 * kept // (32 * VALUES_PER_THREAD),
+        num_warps=min(16, 4 * kept // (32 * VALUES_PER_THREAD)),
     )
