@@ -11,7 +11,7 @@ from latentserve.options import EngineOptions
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
-_SMALL_FILES += ["added_tokens.json", "chat_template.*", "tiktoken.model", INDEX_FILE]
+_SMALL_FILES += ["added_tokens.json", "chat_template.*", "additional_chat_templates/*", "tiktoken.model", INDEX_FILE]
 
 
 def read_text(path: Path) -> str:
