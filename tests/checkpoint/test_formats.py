@@ -64,7 +64,7 @@ def test_fp8_blocks_may_be_ragged_or_split(tmp_path, parts, block, on_load):
         name, weight = f"{each.module}.weight", torch.randn(each.shape)
         values, scales, exact = fp8_blocks(weight, slack=0 if on_load else 2)
         tensors |= {name: weight} if on_load else {name: values, f"{name}_scale_inv": scales}
-        expected.append(exact[each.index()])
+        expected.append(exact[each.slices()])
     weight = load(loader_of(tmp_path, {} if on_load else FP8, tensors, "fp8"), *parts)
     assert (weight.values.dtype, weight.block) == (torch.float8_e4m3fn, block)
     assert torch.equal(weight.expand(torch.float32), torch.cat(expected))

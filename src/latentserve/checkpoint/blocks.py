@@ -19,7 +19,7 @@ class Part(NamedTuple):
     rows: range
     columns: range
 
-    def index(self, packing: int = 1) -> tuple[slice, slice]:
+    def slices(self, packing: int = 1) -> tuple[slice, slice]:
         return slice(self.rows.start, self.rows.stop), slice(
             self.columns.start // packing, self.columns.stop // packing
         )

@@ -48,7 +48,7 @@ def copy_stored(source: Source, target: Quantised) -> list[Copy]:
         target.scales.copy_(_part_scales(source, scales, target.block))
 
     return [
-        Copy(source.values, source.part.index(format.stored_packing), place_values, target.values.nbytes),
+        Copy(source.values, source.part.slices(format.stored_packing), place_values, target.values.nbytes),
         Copy(source.scales, (), place_scales, target.scales.nbytes),
     ]
 
@@ -65,7 +65,7 @@ def copy_expanded(source: Source, target: Tensor) -> Copy:
         for chunk in _chunks(rows, columns):
             target[chunk] = weight.expand(target.dtype, chunk)
 
-    return Copy(source.values, source.part.index(format.stored_packing), place, target.nbytes)
+    return Copy(source.values, source.part.slices(format.stored_packing), place, target.nbytes)
 
 
 def copy_quantising(stored: Stored, part: Part, target: Quantised) -> Copy:
@@ -78,7 +78,7 @@ def copy_quantising(stored: Stored, part: Part, target: Quantised) -> Copy:
     def place(matrix: Tensor) -> None:
         chunks = [float8.quantise(matrix[chunk].to(target.values.device)) for chunk in _chunks(*matrix.shape)]
         values, scales = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))
-        target.values.copy_(values[within.index()])
+        target.values.copy_(values[within.slices()])
         target.scales.copy_(recut_scales(scales, float8.Float8.largest_block, within, target.block))
 
     return Copy(stored, (rows, columns), place, target.values.nbytes)

@@ -48,7 +48,8 @@ class Loader:
 
     def ignore(self, pattern: str) -> None:
         """Accept, without reading them, the tensors whose whole name matches."""
-        self._unclaimed -= set(filter(re.compile(pattern).fullmatch, self._unclaimed))
+        matches = re.compile(pattern).fullmatch
+        self._unclaimed = {name for name in self._unclaimed if not matches(name)}
 
     def stackable(self, first: Part, second: Part) -> bool:
         """Whether one matrix can hold both parts, and is no worse for it."""
@@ -75,7 +76,7 @@ class Loader:
                 if source := self._claim_quantised(part):
                     self._copies.append(fillers.copy_expanded(source, target))
                 else:
-                    self._copies.append(Copy(self._claim_plain(part), part.index(), target.copy_, target.nbytes))
+                    self._copies.append(Copy(self._claim_plain(part), part.slices(), target.copy_, target.nbytes))
         return Weight(values, *shape)
 
     def scales(self, names: Sequence[str], factor: float) -> Tensor:
