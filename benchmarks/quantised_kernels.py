@@ -3,7 +3,7 @@
     python -m benchmarks.quantised_kernels
 
 DeepGEMM is timed beside the matmul if vLLM, whose wheel holds it, can be imported. It takes an input that is already
-rounded, so our product is timed both without and with the rounding.
+rounded, and so do the rows "Triton" and "through cuBLAS". "As served" is the engine's choice, with the rounding.
 """
 
 import itertools
@@ -19,6 +19,8 @@ from latentserve.checkpoint.formats import WHOLE, find_format
 from latentserve.checkpoint.loader import Loader, Part
 from latentserve.checkpoint.scheme import Rule, Scheme
 from latentserve.ops.experts import Experts, run_experts
+from latentserve.ops.kernels.format_tiles import OWN_MATMUL_TOKENS
+from latentserve.ops.kernels.library_fp8 import library_product, library_takes, round_for_library
 from latentserve.ops.kernels.linear import linear, multiply
 from latentserve.ops.kernels.rounding import round_input
 from latentserve.ops.weight import Quantised
@@ -60,8 +62,13 @@ def matmul_cases(device: torch.device, rows: int = 7168, columns: int = 16384) -
         x = torch.randn(tokens, columns, device=device).bfloat16()
         rounded, out = round_input(x, weights[0]), x.new_empty(tokens, rows)
         name, cost = f"FP8 {tokens} x {rows} x {columns}", (rows * columns, 2 * tokens * rows * columns)
-        yield Case(name, [partial(multiply, rounded, weight, out) for weight in weights], *cost)
-        yield Case(f"{name}, with rounding", [partial(linear, x, weight) for weight in weights], *cost)
+        if tokens > OWN_MATMUL_TOKENS and library_takes(weights[0]):
+            for_library = round_for_library(x, weights[0])
+            yield Case(
+                f"{name}, through cuBLAS", [partial(library_product, for_library, each) for each in weights], *cost
+            )
+        yield Case(f"{name}, Triton", [partial(multiply, rounded, weight, out) for weight in weights], *cost)
+        yield Case(f"{name}, as served", [partial(linear, x, weight) for weight in weights], *cost)
         if find_spec("vllm") and device.type == "cuda":
             from vllm.third_party.deep_gemm import fp8_gemm_nt
 

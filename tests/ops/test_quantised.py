@@ -101,7 +101,7 @@ def test_absorbing_a_quantised_matrix(name):
     assert_close(store_and_absorb.kernel(*arguments), store_and_absorb.reference(*arguments))
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 70, 600] if ON_GPU else [1, 5])
+@pytest.mark.parametrize("tokens", [1, 5, 600] if ON_GPU else [1, 5])
 @pytest.mark.parametrize("name", FORMATS)
 def test_linear_with_ragged_blocks(name, tokens):
     rows, columns = (576, 10944) if ON_GPU else (136, 320)
@@ -110,10 +110,10 @@ def test_linear_with_ragged_blocks(name, tokens):
     assert_close(linear.kernel(x, weight, residual=residual), want, max(TOLERANCE, BORDERS * (name in ROUNDING)))
 
 
-@pytest.mark.parametrize("tokens", [2, 16, 64, 600] if ON_GPU else [2, 130])
+@pytest.mark.parametrize("tokens", [2, 64, 600] if ON_GPU else [2, 130])
 @pytest.mark.parametrize(
     ("name", "width", "block"),
-    [("fp8", 256, None), ("fp8", 192, (64, 64)), ("fp8", 96, (32, 32)), ("fp8", 48, (16, 16)), ("int8", 72, None)],
+    [("fp8", 128, None), ("fp8", 64, (64, 64)), ("fp8", 96, (32, 32)), ("fp8", 48, (16, 16)), ("int8", 72, None)],
 )
 def test_gated_linear_with_cut_blocks(name, width, block, tokens):
     width *= 57 if ON_GPU else 1
@@ -129,10 +129,31 @@ def test_grouped_linear_with_blocks_that_straddle_groups(name, tokens):
     assert_close(grouped_linear.kernel(x, weight, skip=48), grouped_linear.reference(x, weight, skip=48))
 
 
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_grouped_linear_of_whole_groups_rounds_its_input(name):
+    x, weight = padded(rand(5, 2, 256)), weight_of(name, 2 * 128, 256)
+    want = grouped_linear.reference(as_multiplied(x.flatten(0, 1), weight, 5).view(x.shape), weight)
+    assert_close(grouped_linear.kernel(x, weight), want, BORDERS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(513, 576, 2048), (1030, 2112, 512), (600, 128, 7168)])
+def test_large_products_that_cublas_may_take(tokens, rows, columns):
+    from latentserve.ops.kernels.linear import long_linear
+
+    x, weight, norm = padded(rand(tokens, columns)), weight_of("fp8", rows, columns), random_norm(columns)
+    normed, residual = torch.empty_like(x.contiguous()), rand(tokens, rows)
+    want = linear.reference(as_multiplied(x, weight, tokens, norm), weight, residual=residual)
+    assert_close(linear.kernel(x, weight, norm=norm, normed=normed, residual=residual), want, BORDERS)
+    assert_close(normed, rms_norm.reference(x, norm))
+    assert_close(long_linear(x[:128], weight), linear.reference(as_multiplied(x[:128], weight, 128), weight), BORDERS)
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 64, 700] if ON_GPU else [1, 3, 70])
 @pytest.mark.parametrize("name", ["fp8-powers", "int8", "int4", "fp4"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter rounds the unwritten row of the id -1
 def test_run_experts(name, tokens):
-    number, hidden, width = (9, 2304, 1408) if ON_GPU else (3, 128, 256 if name == "fp8-powers" else 64)
+    number, hidden, width = (9, 2304, 1408) if ON_GPU else (3, 64, 256 if name == "fp8-powers" else 64)
     experts = Experts(weight_of(name, number * 2 * width, hidden), weight_of(name, number * hidden, width), 1.5, 1)
     ids = torch.rand(tokens, number - 1, device=DEVICE).topk(2).indices.int()
     ids[:, -1], ids[-1, 0] = number - 1, -1

@@ -15,7 +15,7 @@ class Rounded(NamedTuple):
     """Activations in the type of a weight's values, with a scale for each row and group of its columns."""
 
     values: Tensor  # [..., columns], contiguous
-    scales: Tensor  # [..., groups] float32, contiguous
+    scales: Tensor  # [..., groups] float32
 
 
 @Operation

@@ -14,7 +14,7 @@ from latentserve.ops.kernels.matmul import Assignment, matmul
 from latentserve.ops.kernels.matvec import matvec, sum_experts
 from latentserve.ops.kernels.norm import dense_rows
 from latentserve.ops.kernels.overlap import wait_for_inputs
-from latentserve.ops.kernels.rounding import empty_rounded, prepare_input, round_input, takes_rounded
+from latentserve.ops.kernels.rounding import empty_rounded, prepare_input, round_grouped, takes_rounded
 from latentserve.ops.rounding import Rounded
 from latentserve.ops.weight import Quantised
 
@@ -22,7 +22,7 @@ from latentserve.ops.weight import Quantised
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
     x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
-    if tokens <= tiles.VECTOR_TOKENS:
+    if all(format_tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
         up_tile, down_tile = tiles.EXPERT_UP_VECTOR, tiles.EXPERT_DOWN_VECTOR
         if isinstance(experts.gate_up, Quantised):
             up_tile, down_tile = format_tiles.VECTOR.expert_up, format_tiles.VECTOR.expert_down
@@ -52,9 +52,7 @@ def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, lo
         fill(rounded := empty_rounded(down, *shape))
         return rounded
     fill(inner := x.new_empty(*shape, down.columns))
-    if takes_rounded(down):
-        return Rounded(*(tensor.unflatten(0, shape) for tensor in round_input(inner.flatten(0, 1), down)))
-    return inner
+    return round_grouped(inner, down) if takes_rounded(down) else inner
 
 
 @triton.jit(do_not_specialize=["pairs", "tokens"])

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from latentserve.ops.kernels import tiles
 from latentserve.ops.kernels.tiles import ANY, Table, Tile, VectorTile
 from latentserve.ops.weight import Quantised, Weight
@@ -23,41 +25,50 @@ class MatrixTiles(NamedTuple):
     expert_down: Table[Tile]
 
 
+OWN_MATMUL_TOKENS = 512  # beyond, cuBLAS takes the dense FP8 products that it can
+
 VECTOR = VectorTiles(
     wide=VectorTile(8, 2048, 4),
     narrow=VectorTile(4, 512, 1),
-    expert_up=VectorTile(8, 2048, 4),
-    expert_down=VectorTile(4, 2048, 4, prefetch=2),
+    expert_up=VectorTile(4, 512, 1),
+    expert_down=VectorTile(2, 2048, 2, prefetch=2),
 )
 
-# Both operands in eight bits. With 256 rows, the experts' first product also rounds its output for the second.
-ROUNDED = MatrixTiles(
+# With 256 rows, the experts' first product also rounds its output for the second.
+_FEW_TOKENS = (8, Tile(16, 64, 128, 4, 4, swap=True))
+FLOAT8 = MatrixTiles(
     dense_few_rows=[
-        (128, Tile(16, 64, 256, 4, 5, True)),
-        (512, Tile(64, 64, 128, 4, 4)),
+        (64, Tile(16, 64, 256, 4, 5, swap=True)),
+        (512, Tile(64, 64, 256, 4, 4)),
         (ANY, Tile(128, 128, 128, 8, 4)),
     ],
-    dense=[(32, Tile(16, 64, 256, 4, 5, True)), (128, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 128, 128, 8, 4))],
-    expert_up=[(8, Tile(16, 64, 128, 4, 4, True)), (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 128, 128, 8, 4))],
-    expert_down=[(8, Tile(16, 64, 128, 4, 4, True)), (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 128, 128, 8, 4))],
+    dense=[(16, Tile(16, 64, 512, 4, 4, swap=True)), (128, Tile(64, 64, 256, 4, 4)), (ANY, Tile(128, 128, 128, 8, 4))],
+    expert_up=[_FEW_TOKENS, (ANY, Tile(64, 256, 128, 8, 4))],
+    expert_down=[_FEW_TOKENS, (ANY, Tile(64, 128, 128, 4, 3))],
 )
 
+# With no second sum to keep, tiles can be twice as large.
+_INT8_EXPERTS = [_FEW_TOKENS, (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 256, 128, 8, 4))]
+INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=_INT8_EXPERTS)
+
 # Weights expanded in registers, from where Hopper's products take only their left operand.
-_EXPANDED_EXPERTS = [(8, Tile(16, 128, 128, 4, 4, True)), (64, Tile(64, 128, 128, 4, 3, True))]
-_EXPANDED_EXPERTS += [(ANY, Tile(128, 128, 64, 8, 4, True))]
+_SHORT, _MIDDLE, _LONG = Tile(16, 64, 256, 4, 4, True), Tile(64, 64, 128, 4, 4, True), Tile(128, 128, 64, 8, 4, True)
 EXPANDED = MatrixTiles(
-    dense_few_rows=[(128, Tile(16, 32, 256, 4, 4)), (ANY, Tile(128, 128, 64, 8, 4, True))],
-    dense=[
-        (16, Tile(16, 64, 256, 4, 4, True)),
-        (64, Tile(64, 64, 128, 4, 4, True)),
-        (ANY, Tile(128, 128, 64, 8, 4, True)),
-    ],
-    expert_up=list(_EXPANDED_EXPERTS),
-    expert_down=list(_EXPANDED_EXPERTS),
+    dense_few_rows=[(128, _SHORT), (512, _MIDDLE), (ANY, _LONG)],
+    dense=[(16, _SHORT), (128, _MIDDLE), (ANY, _LONG)],
+    expert_up=[(8, _SHORT), (64, _MIDDLE), (ANY, _LONG)],
+    expert_down=[(8, _SHORT), (64, _MIDDLE), (ANY, _LONG)],
 )
+
+
+def takes_vectors(weight: Weight, tokens: int) -> bool:
+    """Whether `matvec` is the faster. Four-bit weights bring more values a second than it can multiply."""
+    return tokens <= tiles.VECTOR_TOKENS and weight.values.shape[1] == weight.columns
 
 
 def matrix_tiles(weight: Weight, rounded: bool) -> MatrixTiles:
+    if rounded:
+        return INT8 if weight.values.dtype == torch.int8 else FLOAT8
     if isinstance(weight, Quantised):
-        return ROUNDED if rounded else EXPANDED
+        return EXPANDED
     return MatrixTiles(tiles.DENSE_FEW_ROWS, tiles.DENSE, tiles.EXPERT_UP, tiles.EXPERT_DOWN)

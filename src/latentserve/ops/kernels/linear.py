@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from latentserve.ops.kernels import format_tiles, tiles
+from latentserve.ops.kernels.library_fp8 import library_product, library_takes, round_for_library
 from latentserve.ops.kernels.matmul import matmul
 from latentserve.ops.kernels.matvec import matvec
 from latentserve.ops.kernels.norm import dense_rows
-from latentserve.ops.kernels.rounding import prepare_input, takes_rounded
+from latentserve.ops.kernels.rounding import prepare_input, round_grouped, takes_rounded
 from latentserve.ops.norm import Norm
 from latentserve.ops.rounding import Rounded
 from latentserve.ops.weight import Quantised, Weight
@@ -24,8 +25,11 @@ def linear(
 ) -> Tensor:
     x, tokens = dense_rows(x), x.shape[0]
     residual = None if residual is None else dense_rows(residual)
+    if tokens > format_tiles.OWN_MATMUL_TOKENS and (out_dtype or x.dtype) == torch.bfloat16 and library_takes(weight):
+        product = library_product(round_for_library(x, weight, norm, normed), weight)[:tokens]
+        return product if residual is None else product.add_(residual)
     out = x.new_empty(tokens, weight.rows, dtype=out_dtype)
-    if tokens <= tiles.VECTOR_TOKENS:
+    if format_tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, normed=normed, residual=residual)
     inputs = prepare_input(x, weight, norm, normed)
     if isinstance(inputs, Tensor) and tokens > tiles.OWN_MATMUL_TOKENS and weight.values.dtype == x.dtype == out.dtype:
@@ -45,6 +49,8 @@ def long_linear(x: Tensor, weight: Weight) -> Tensor:
     """For rows whose number does not follow from the step's token count: one kernel variant serves any number."""
     if not isinstance(weight, Quantised):
         return torch.mm(x, weight.values.T)
+    if library_takes(weight):
+        return library_product(round_for_library(x, weight), weight)[: x.shape[0]]
     out = x.new_empty(x.shape[0], weight.rows)
     matmul(prepare_input(x, weight), weight, out, _tile(weight, tiles.ANY, weight.rows, takes_rounded(weight)))
     return out
@@ -53,7 +59,7 @@ def long_linear(x: Tensor, weight: Weight) -> Tensor:
 def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: float | None = None) -> Tensor:
     x, tokens = dense_rows(x), x.shape[0]
     out = x.new_empty(tokens, weight.rows // 2)
-    if tokens <= tiles.VECTOR_TOKENS:
+    if format_tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, gated=True, limit=limit)
     tile = _tile(weight, tokens, weight.rows, takes_rounded(weight))
     matmul(prepare_input(x, weight, norm), weight, out, tile, gated=True, limit=limit)
@@ -61,14 +67,15 @@ def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: 
 
 
 def grouped_linear(x: Tensor, weight: Weight, *, skip: int = 0, out: Tensor | None = None) -> Tensor:
-    """Its input is never rounded: a checkpoint's activation scale is not for attention's absorbed form."""
     x, (tokens, groups, _) = dense_rows(x), x.shape
     outputs = weight.rows // groups - skip
     out = x.new_empty(tokens, groups, outputs) if out is None else out
-    if tokens <= tiles.VECTOR_TOKENS:
+    if format_tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight))
-    tile = _tile(weight, tokens, groups * outputs, rounded=False)
-    matmul(x, weight, out, tile._replace(rows=min(tile.rows, 128)))
+    # Rows are skipped by attention's absorbed form, whose input is not the one that the weight was quantised for.
+    inputs = round_grouped(x, weight) if not skip and takes_rounded(weight) else x
+    tile = _tile(weight, tokens, groups * outputs, rounded=isinstance(inputs, Rounded))
+    matmul(inputs, weight, out, tile._replace(rows=min(tile.rows, 128)))
     return out
 
 

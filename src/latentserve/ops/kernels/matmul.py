@@ -17,7 +17,7 @@ from latentserve.ops.kernels.weights import output_rows, prefetch_rows, swiglu, 
 from latentserve.ops.rounding import Rounded
 from latentserve.ops.weight import Quantised, Weight
 
-AHEAD = 1
+AHEAD = 64
 _PREFETCH_BYTES = 24 << 20  # what L2 keeps until it is used
 _BAND = tl.constexpr(8)  # token blocks that go through the weight together, so that both operands stay in L2
 
@@ -184,7 +184,7 @@ def matmul(
         PREFETCH=tile.tokens <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
         UP_SCALES=None if x_scales is None else _up_scales(weight, tile, runs, outputs, gated),
         POWER_OF_TWO=isinstance(weight, Quantised) and weight.encoding.activations == "power_of_two",
-        AHEAD=AHEAD and (1 if AHEAD == 1 else tile.stages),
+        AHEAD=tile.tokens * tile.rows <= AHEAD * 64,
         num_warps=tile.warps,
         num_stages=tile.stages,
         early=True,

@@ -104,15 +104,15 @@ def sum_float8(
     """
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     total = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.float32)
-    if AHEAD == 1:
+    if AHEAD:
         n_input, n_weight = tl.load(x_scales), tl.load(w_scales)
         if UP_SCALES:
             n_up = tl.load(w_scales + UP_SCALES)
-    for step in tl.range((COLUMNS + DEPTH - 1) // DEPTH, num_stages=AHEAD if AHEAD > 1 else None):
+    for step in range((COLUMNS + DEPTH - 1) // DEPTH):
         for within in tl.static_range(DEPTH // GROUP):
             group = step * (DEPTH // GROUP) + within
             left, right = _operands(x, real, w, group * GROUP, COLUMNS, GROUP, COLUMNS % DEPTH != 0, SWAP)
-            if AHEAD == 1:
+            if AHEAD:
                 of_input, of_weight = n_input, n_weight
                 group = tl.minimum(group + 1, GROUPS - 1)
                 n_input, n_weight = tl.load(x_scales + group), tl.load(w_scales + group)

@@ -55,12 +55,14 @@ def round_groups(
     return values, scales
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group_stride"])
 def _round_input(
     x: tl.tensor,
     x_stride: int,
     values: tl.tensor,
     scales: tl.tensor,
+    scales_stride: int,
+    group_stride: int,
     input_scale: tl.tensor,
     norm_weight: tl.tensor,
     eps: float,
@@ -84,22 +86,30 @@ def _round_input(
     tl.store(values + token * COLUMNS + columns, tl.reshape(row, (BLOCK,)), inside)
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     groups = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)[:, None]
-    tl.store(scales + token * GROUPS + groups, row_scales, groups < GROUPS)
+    tl.store(scales + token * scales_stride + groups * group_stride, row_scales, groups < GROUPS)
 
 
 def round_input(x: Tensor, weight: Quantised, norm: Norm | None = None, normed: Tensor | None = None) -> Rounded:
+    return round_into(empty_rounded(weight, x.shape[0]), x, weight, norm, normed)
+
+
+def round_into(out: Rounded, x: Tensor, weight: Quantised, norm: Norm | None, normed: Tensor | None) -> Rounded:
     x, group, whole_row = dense_rows(x), power_of_two(weight.block[1]), power_of_two(weight.columns)
     block = max(group, min(whole_row, 2048) if norm is None else whole_row)
-    out = empty_rounded(weight, x.shape[0])
     launch(
         _round_input,
         (x.shape[0], cdiv(weight.columns, block)),
-        *(x, x.stride(0), *out, weight.input_scale, *(norm or (None, 0.0)), normed),
+        *(x, x.stride(0), *out, *out.scales.stride(), weight.input_scale, *(norm or (None, 0.0)), normed),
         *(weight.columns, group, block, weight.encoding.activations == "power_of_two"),
         num_warps=min(max(block // 512, 1), 16),
         early=True,
     )
     return out
+
+
+def round_grouped(x: Tensor, weight: Quantised) -> Rounded:
+    """`round_input` for x of [tokens, groups, columns]."""
+    return Rounded(*(tensor.unflatten(0, x.shape[:2]) for tensor in round_input(x.flatten(0, 1), weight)))
 
 
 def prepare_input(
