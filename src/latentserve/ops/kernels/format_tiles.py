@@ -48,7 +48,7 @@ FLOAT8 = MatrixTiles(
 )
 
 # With no second sum to keep, tiles can be twice as large.
-_INT8_EXPERTS = [_FEW_TOKENS, (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 256, 128, 8, 4))]
+_INT8_EXPERTS: Table[Tile] = [_FEW_TOKENS, (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 256, 128, 8, 4))]
 INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=_INT8_EXPERTS)
 
 # Weights expanded in registers, from where Hopper's products take only their left operand.

@@ -115,7 +115,7 @@ def _matmul(
         result = sum_expanded(x, real, values, scales, rows, LOAD, COLUMNS, SCALE_BLOCK, DEPTH, SWAP)
     else:
         SCALES: tl.constexpr = (COLUMNS + SCALE_BLOCK[1] - 1) // SCALE_BLOCK[1]
-        x_scales += (pairs // GROUPS if x_group_stride is None else pairs) * SCALES
+        x_scales += tl.where(real, pairs // GROUPS if x_group_stride is None else pairs, 0) * SCALES
         w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
         if values.dtype.element_ty == tl.int8:
             result = sum_int8(x, x_scales, real, w, w_scales, COLUMNS, DEPTH, SWAP)
