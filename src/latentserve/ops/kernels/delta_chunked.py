@@ -28,7 +28,7 @@ from latentserve.ops.kernels.delta_tokenwise import Activated, activate, finish
 from latentserve.ops.kernels.launch import card, launch
 
 SETTINGS: dict[str, Any] = {
-    "activate": {"num_warps": 4},
+    "activate": {"num_warps": 4, "maxnreg": 168},
     "prepare": {"num_warps": 4},
     "scan": {"num_warps": 4},
     "finish": {"num_warps": 8},
@@ -128,28 +128,24 @@ def _prepare(
     square, wide = steps[:, None] * CHUNK + steps, steps[:, None] * WIDTH + lanes
     q = tl.load(activated.q + at * WIDTH + wide, real, 0.0)
     k = tl.load(activated.k + at * WIDTH + wide, real, 0.0)
-    v = tl.load(activated.v + at * WIDTH + wide, real, 0.0)
     g = tl.load(activated.g + at * WIDTH + wide, real, 0.0)
     beta = parts.sigmoid(tl.load(betas + (row + steps) * BETA_STRIDE + head, steps < length - done, 0.0).to(tl.float32))
-    decay = tl.exp2(tl.sum(g.to(tl.float32), 0))
+    decays = prepared.decays + ((index + row // CHUNK) * HEADS + head) * WIDTH
+    tl.store(decays + lanes, tl.exp2(tl.sum(g.to(tl.float32), 0)))
 
     scores, inverse = _within_chunk(q, k, g, beta, masks, square)
+    v = tl.load(activated.v + at * WIDTH + wide, real, 0.0)
+    tl.store(prepared.scores + at * CHUNK + square, scores.to(v.dtype), real)
     so_far = _decay_over(masks + 2 * LEVELS * CHUNK * CHUNK + square, g)
-    keys = k * _decay_over(masks + (2 * LEVELS + 1) * CHUNK * CHUNK + square, g)
+    tl.store(prepared.queries + at * WIDTH + wide, q * so_far, real)
     solve = (inverse * beta[None, :]).to(k.dtype)
-    erasers = (-tl.dot(solve, k * so_far)).to(v.dtype)
+    tl.store(prepared.erasers + at * WIDTH + wide, -tl.dot(solve, k * so_far), real)
+    still_to_come = _decay_over(masks + (2 * LEVELS + 1) * CHUNK * CHUNK + square, g)
+    tl.store(prepared.keys + at * WIDTH + wide, k * still_to_come, real)
     # T in two parts: over a run of equal tokens its rows sum to almost nothing, which bfloat16 would lose.
     leading = solve.to(v.dtype)
     rest = (solve.to(tl.float32) - leading.to(tl.float32)).to(v.dtype)
-    writes = tl.dot(rest, v, tl.dot(leading, v))
-
-    # The stores come last, because the fence before a product waits for those that precede it.
-    tl.store(prepared.writes + at * WIDTH + wide, writes, real)
-    tl.store(prepared.erasers + at * WIDTH + wide, erasers, real)
-    tl.store(prepared.queries + at * WIDTH + wide, q * so_far, real)
-    tl.store(prepared.keys + at * WIDTH + wide, keys, real)
-    tl.store(prepared.scores + at * CHUNK + square, scores.to(v.dtype), real)
-    tl.store(prepared.decays + ((index + row // CHUNK) * HEADS + head) * WIDTH + lanes, decay)
+    tl.store(prepared.writes + at * WIDTH + wide, tl.dot(rest, v, tl.dot(leading, v)), real)
 
 
 @triton.jit
