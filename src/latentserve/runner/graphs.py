@@ -1,7 +1,7 @@
 """CUDA graphs for steps of short spans, whose kernels are too brief to be launched one by one."""
 
-import gc
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from latentserve.ops.dispatch import to_device
 from latentserve.runner.inputs import Shape, StepInputs
+from latentserve.runner.recording import recording
 
 _MOST_TOKENS = 1024
 
@@ -52,22 +53,9 @@ def graph_shapes(most_tokens: int, most_spans: int) -> list[Shape]:
 
 
 def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], device: torch.device) -> list[Graph]:
-    """The graphs share one memory pool, which the largest sizes first."""
-    graphs, pool, stream = [], torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    gc.collect()
-    gc.disable()  # collecting an earlier engine's graphs in the middle of a capture would break it
-    try:
-        with torch.cuda.stream(stream):
-            for shape in reversed(shapes):
-                packed = torch.from_numpy(StepInputs([]).pack(shape)).to(device)
-                forward(packed, shape)  # libraries set themselves up on first use, which cannot be captured
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                hidden = forward(packed, shape)
-                graph.capture_end()
-                graphs.append(Graph(shape, packed, hidden, graph))
-    finally:
-        gc.enable()
-    torch.cuda.synchronize()
+    graphs = []
+    with recording() as record:
+        for shape in reversed(shapes):
+            packed = torch.from_numpy(StepInputs([]).pack(shape)).to(device)
+            graphs.append(Graph(shape, packed, *record(partial(forward, packed, shape))))
     return graphs[::-1]
