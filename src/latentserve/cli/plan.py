@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     print("Calculated from the config.\n")
     ordered = sorted(forecasts, key=lambda layout: not forecasts[layout].cache_tokens)
     for *numbers, name in (_HEADINGS, _SCOPES, *(_row(layout, forecasts[layout]) for layout in ordered)):
-        print("".join(f"{number:>14}" for number in numbers), f"  {name}".rstrip())
+        print(("".join(f"{number:>14}" for number in numbers) + f"   {name}").rstrip())
     if not any(each.cache_tokens for each in forecasts.values()):
         print("\nNo layout fits. Use more GPUs, a quantised model, or a higher --gpu-memory-utilization.")
     for reason, layouts in refusals.items():
