@@ -10,7 +10,7 @@ from torch import Tensor
 from latentserve.ops import hyper
 from latentserve.ops.hyper import StreamMixer
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
-from latentserve.ops.kernels.overlap import wait_for_inputs
+from latentserve.ops.kernels.overlap import prefetch, wait_for_inputs
 
 STREAMS, SHARES = tl.constexpr(hyper.STREAMS), tl.constexpr(hyper.SHARES)
 # A part of a token's logits is a row of this width, and ends with that part of the streams' sum of squares.
@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
 # Few tokens are cut into many parts, so that all multiprocessors share the reading of the projection.
 FEW_TOKENS = 256
-TILES = {"few": Tile(16, 256, 256, 4), "many": Tile(64, 64, 1024, 4)}
+TILES = {"few": Tile(16, 256, 256, 4), "many": Tile(128, 64, 1024, 4)}
 READ_COLUMNS, WRITE_COLUMNS = 512, 1024
 
 
@@ -43,21 +43,28 @@ def _project_streams(
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    row = tl.arange(0, PART)[None, :]
-    total, squares = tl.zeros([TOKENS, PART], tl.float32), tl.zeros([TOKENS, BLOCK], tl.float32)
+    """A float32 weight is two rows in the streams' type: its rounded value, and what the rounding took off."""
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    half = tl.arange(0, 2 * PART)[:, None]
+    projection += half // 2 * COLUMNS
+    streams += token[:, None] * stride
+    total, squares = tl.zeros([2 * PART, TOKENS], tl.float32), tl.zeros([TOKENS, BLOCK // 8], tl.float32)
     if SPAN > BLOCK:
         wait_for_inputs()
     for done in range(0, SPAN, BLOCK):
-        column = tl.program_id(0) * SPAN + done + tl.arange(0, BLOCK)
-        weights = tl.load(projection + row * COLUMNS + column[:, None], (row < ROWS) & (column < COLUMNS)[:, None], 0.0)
+        column = tl.program_id(0) * SPAN + done + tl.arange(0, BLOCK)[None, :]
+        exact = tl.load(projection + column, (half < 2 * ROWS) & (column < COLUMNS), 0.0)
+        rounded = exact.to(streams.dtype.element_ty)
+        weights = tl.where(half % 2 == 0, rounded, (exact - rounded).to(rounded.dtype))
         if SPAN == BLOCK:
             wait_for_inputs()
-        x = tl.load(streams + token * stride + column, (token < tokens) & (column < COLUMNS), 0.0).to(tl.float32)
-        total = tl.dot(x, weights, total)
-        squares += x * x
-    total = tl.where(row == PART - 1, tl.sum(squares, 1)[:, None], total)
-    tl.store(parts + (token * tl.num_programs(0) + tl.program_id(0)) * PART + row, total, token < tokens)
+        x = tl.load(streams + column, (token < tokens)[:, None] & (column < COLUMNS), 0.0)
+        total = tl.dot(weights, tl.trans(x), total)
+        squares += tl.sum(tl.reshape(x.to(tl.float32) * x, [TOKENS, BLOCK // 8, 8]), 2)
+    row = tl.arange(0, PART)[:, None]
+    parts += (token * tl.num_programs(0) + tl.program_id(0)) * PART
+    tl.store(parts[None, :] + row, tl.sum(tl.reshape(total, [PART, 2, TOKENS]), 1), (row < ROWS) & (token < tokens))
+    tl.store(parts + PART - 1, tl.sum(squares, 1), token < tokens)
 
 
 @triton.jit
@@ -67,14 +74,44 @@ def _sum_parts(parts: tl.tensor, rows: tl.tensor, COUNT: tl.constexpr, PADDED: t
 
 
 @triton.jit
-def _sinkhorn(logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.tensor:
-    matrix = tl.exp(logits - tl.max(logits, 1)[:, None])
-    matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
-    matrix /= tl.sum(matrix, 0)[None, :] + eps
+def _scalars(x: tl.tensor) -> tl.tuple:
+    """The values of a [2, 2, 2, 2] tensor, in order."""
+    found: tl.tuple = (tl.permute(x, (3, 2, 1, 0)),)
+    for level in tl.static_range(4):
+        halves: tl.tuple = ()
+        for index in tl.static_range(2**level):
+            first, second = tl.split(found[index])
+            halves += (first, second)
+        found = halves
+    return found
+
+
+@triton.jit
+def _divisors(matrix: tl.tuple, own: tl.tuple, others: tl.tuple, eps: float, ROWS: tl.constexpr) -> tl.tuple:
+    """A step of Sinkhorn's algorithm on `matrix` over a divisor for each row and column: the rows' or columns' next."""
+    found: tl.tuple = ()
+    for line in tl.static_range(STREAMS):
+        total = own[line] * eps
+        for other in tl.static_range(STREAMS):
+            total += matrix[line * STREAMS + other if ROWS else other * STREAMS + line] * (1 / others[other])
+        found += (total,)
+    return found
+
+
+@triton.jit
+def _store_sinkhorn(out: tl.tensor, logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> None:
+    """Every thread holds all 16 values, since the steps form one chain that exchanges between threads would slow."""
+    odds = tl.exp(logits - tl.max(logits, 1)[:, None])
+    matrix = _scalars(tl.reshape(odds / tl.sum(odds, 1)[:, None] + eps, [2, 2, 2, 2]))
+    one = tl.full([], 1.0, tl.float32)
+    rows = (one, one, one, one)
+    columns = _divisors(matrix, rows, rows, eps, False)
     for _ in range(ITERATIONS - 1):
-        matrix /= tl.sum(matrix, 1)[:, None] + eps
-        matrix /= tl.sum(matrix, 0)[None, :] + eps
-    return matrix
+        rows = _divisors(matrix, rows, columns, eps, True)
+        columns = _divisors(matrix, columns, rows, eps, False)
+    for row in tl.static_range(STREAMS):
+        for column in tl.static_range(STREAMS):
+            tl.store(out + row * STREAMS + column, matrix[row * STREAMS + column] / (rows[row] * columns[column]))
 
 
 @triton.jit
@@ -93,9 +130,10 @@ def _read_streams(
     PADDED: tl.constexpr,
     ITERATIONS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PROGRAMS: tl.constexpr,
 ) -> None:
     """One warp, so that Sinkhorn's sums need no barrier. The program after a token's last columns finds its shares."""
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token, first = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.program_id(0) % PROGRAMS * BLOCK
     parts += token * COUNT * PART
     stream, part = tl.arange(0, STREAMS), tl.arange(0, PADDED)
     if first < HIDDEN:
@@ -119,7 +157,7 @@ def _read_streams(
         matrix = tl.reshape(carried * inverse * carried_gain + carried_offset, [STREAMS, STREAMS])
         shares += token * SHARES
         tl.store(shares + stream, 2 * tl.sigmoid(placed * inverse * placed_gain + placed_offset))
-        tl.store(shares + STREAMS + stream[:, None] * STREAMS + stream, _sinkhorn(matrix, eps, ITERATIONS))
+        _store_sinkhorn(shares + STREAMS, matrix, eps, ITERATIONS)
 
 
 @triton.jit
@@ -132,10 +170,16 @@ def _write_streams(
     output_stride: int,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    line = streams + token * stride + tl.minimum(tl.program_id(1) * BLOCK + tl.arange(0, BLOCK // 64) * 64, HIDDEN - 1)
     streams += token * stride + column
+    if PREFETCH:  # the block's weights have pushed these out of L2
+        prefetch(shares + token * SHARES + tl.arange(0, 2) * (SHARES - 1))
+        for old in tl.static_range(STREAMS):
+            prefetch(line + old * HIDDEN)
     wait_for_inputs()
     terms: tl.tuple = (tl.load(output + token * output_stride + column, column < HIDDEN),)
     for old in tl.static_range(STREAMS):
@@ -165,11 +209,12 @@ def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
         early=True,
     )
     x, shares = streams.new_empty(tokens, hidden), parts.new_empty(tokens, hyper.SHARES * mixer.writes)
+    programs = cdiv(hidden, READ_COLUMNS) + mixer.writes
     launch(
         _read_streams,
-        (tokens, cdiv(hidden, READ_COLUMNS) + mixer.writes),
+        (tokens * programs,),
         *(streams, parts, mixer.base, mixer.scale, x, shares, streams.stride(0), mixer.norm_eps, mixer.eps),
-        *(hidden, count, power_of_two(count), mixer.iterations, READ_COLUMNS),
+        *(hidden, count, power_of_two(count), mixer.iterations, READ_COLUMNS, programs),
         num_warps=1,
         early=True,
     )
@@ -182,6 +227,7 @@ def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
         _write_streams,
         (tokens, cdiv(hidden, WRITE_COLUMNS)),
         *(streams, output, shares, out, streams.stride(0), output.stride(0), hidden, WRITE_COLUMNS),
+        tokens <= FEW_TOKENS,
         early=True,
     )
     return out
