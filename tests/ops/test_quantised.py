@@ -14,7 +14,17 @@ from latentserve.ops.linear import gated_linear, grouped_linear, linear, swiglu
 from latentserve.ops.norm import rms_norm
 from latentserve.ops.rounding import round_input
 from tests.support.batches import make_batch
-from tests.support.kernels import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_close, padded, rand, random_norm
+from tests.support.kernels import (
+    DEVICE,
+    DTYPE,
+    ON_GPU,
+    TOLERANCE,
+    assert_close,
+    padded,
+    rand,
+    random_norm,
+    random_weight,
+)
 from tests.support.offline import assert_compiles, every_card
 from tests.support.quantised import FORMATS, random_quantised
 
@@ -159,7 +169,8 @@ def test_run_experts(name, tokens):
     ids[:, -1], ids[-1, 0] = number - 1, -1
     x, weights = padded(rand(tokens, hidden)), 1 + rand(tokens, 2, dtype=torch.float32).abs()
     got = run_experts.kernel(x, ids, weights, experts)
-    assert torch.equal(got, run_experts.kernel(x, ids, weights, experts)), "a run repeats bit for bit"
+    repeats = (run_experts.kernel(x, ids, weights, experts) for _ in range(20 * ON_GPU))
+    assert all(torch.equal(got, again) for again in repeats), "a run repeats bit for bit"
 
     both = linear.reference(as_multiplied(x, experts.gate_up, tokens), experts.gate_up).view(-1, 2 * width)
     inner = as_multiplied(swiglu(both, 1.5), experts.down, tokens).view(tokens, number, width)
@@ -167,6 +178,28 @@ def test_run_experts(name, tokens):
     want = (every[torch.arange(tokens)[:, None], ids] * (weights * (ids >= 0))[..., None]).sum(1)
     assert_close(got, want, BORDERS if name in ROUNDING else TOLERANCE)
     assert_close(got, run_experts.reference(x.float(), ids, weights, experts), 0.1)
+
+
+def test_an_unrounded_weight_leaves_its_input_alone():
+    x, weight = rand(5, 320), weight_of("fp8", 136, 320)
+    assert_close(linear.kernel(x, weight.unrounded()), linear.reference(x.float(), weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16, 128, 2048])
+@pytest.mark.parametrize("name", ["fp8", "int8", "int4", "fp4"])
+def test_expanded_tiles_outlive_their_products(name, tokens):
+    """With several programs on each multiprocessor, products run late enough to show a tile that is reused too soon."""
+    x, weight = rand(tokens, 2048), weight_of(name, 32768, 2048).unrounded()
+    first = linear.kernel(x, weight)
+    assert_close(first, linear.reference(x.float(), weight))
+    assert all(torch.equal(linear.kernel(x, weight), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+def test_many_tokens_with_a_float32_result():
+    x, weight = rand(600, 256), random_weight(72, 256)
+    assert_close(*(each(x, weight, out_dtype=torch.float32) for each in (linear.kernel, linear.reference)), 1e-3)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """A matrix as it is stored on the device."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -26,6 +26,10 @@ class Weight:
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """The values that these rows stand for."""
         return self.values[rows].to(dtype)
+
+    def unrounded(self) -> "Weight":
+        """The same matrix, for products that must not round their input to eight bits."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,6 @@ class Quantised(Weight):
         scale_rows = torch.arange(*rows.indices(self.rows), device=self.values.device) // self.block[0]
         scales = self.encoding.decode_scales(self.scales[scale_rows]).repeat_interleave(self.block[1], 1)
         return (self.encoding.decode(self.values[rows]) * scales[:, : self.columns]).to(dtype)
+
+    def unrounded(self) -> "Quantised":
+        return replace(self, encoding=replace(self.encoding, activations="plain"))

@@ -13,6 +13,8 @@ from latentserve.ops.norm import Norm
 from latentserve.ops.rounding import Rounded
 from latentserve.ops.weight import Quantised, Weight
 
+_OWN_FLOAT32_TOKENS = 512  # beyond, cuBLAS also takes the unquantised products with float32 results
+
 
 def linear(
     x: Tensor,
@@ -36,6 +38,13 @@ def linear(
         if residual is None:
             return torch.mm(inputs, weight.values.T, out=out)
         return torch.addmm(residual, inputs, weight.values.T, out=out)
+    if (
+        isinstance(inputs, Tensor)
+        and tokens > _OWN_FLOAT32_TOKENS
+        and weight.values.dtype == x.dtype
+        and residual is None
+    ):
+        return torch.mm(inputs, weight.values.T, out_dtype=out.dtype, out=out)
     return multiply(inputs, weight, out, residual)
 
 

@@ -17,7 +17,6 @@ from latentserve.ops.kernels.weights import output_rows, prefetch_rows, swiglu, 
 from latentserve.ops.rounding import Rounded
 from latentserve.ops.weight import Quantised, Weight
 
-AHEAD = 64
 _PREFETCH_BYTES = 24 << 20  # what L2 keeps until it is used
 _BAND = tl.constexpr(8)  # token blocks that go through the weight together, so that both operands stay in L2
 
@@ -83,7 +82,6 @@ def _matmul(
     PREFETCH: tl.constexpr,
     UP_SCALES: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
     program = tl.program_id(0)
@@ -122,7 +120,7 @@ def _matmul(
         else:
             if UP_SCALES is not None:
                 w_scales = scales + (first_row + block * (ROWS // (1 + GATED))) // SCALE_BLOCK[0] * SCALES
-            result = sum_float8(x, x_scales, real, w, w_scales, UP_SCALES, COLUMNS, SCALE_BLOCK[1], DEPTH, SWAP, AHEAD)
+            result = sum_float8(x, x_scales, real, w, w_scales, UP_SCALES, COLUMNS, SCALE_BLOCK[1], DEPTH, SWAP)
 
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
@@ -184,7 +182,6 @@ def matmul(
         PREFETCH=tile.tokens <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
         UP_SCALES=None if x_scales is None else _up_scales(weight, tile, runs, outputs, gated),
         POWER_OF_TWO=isinstance(weight, Quantised) and weight.encoding.activations == "power_of_two",
-        AHEAD=tile.tokens * tile.rows <= AHEAD * 64,
         num_warps=tile.warps,
         num_stages=tile.stages,
         early=True,

@@ -6,6 +6,8 @@ x, [tokens, 1], and w, [rows, 1], point to the rows' first values. Results are [
 import triton
 import triton.language as tl
 
+from latentserve.ops.kernels.overlap import ON_GPU
+
 
 @triton.jit
 def sum_expanded(
@@ -33,6 +35,10 @@ def sum_expanded(
         tile = LOAD(values, scales, rows, step * DEPTH, COLUMNS, SCALE_BLOCK, DEPTH).to(inputs.dtype)
         if SWAP:
             total = tl.dot(tile, tl.trans(inputs), total)
+            if ON_GPU and scales is not None:
+                # Hopper reads an expanded tile from registers while the program runs on, and Triton lets the next
+                # step overwrite them. A use of the sum makes it wait for the product here.
+                total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
         else:
             total = tl.dot(inputs, tl.trans(tile), total)
     if SWAP:
@@ -84,6 +90,17 @@ def sum_int8(
 
 
 @triton.jit
+def _group_scales(
+    x_scales: tl.tensor, w_scales: tl.tensor, group: tl.tensor, UP_SCALES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    of_input, of_weight = tl.load(x_scales + group), tl.load(w_scales + group)
+    of_up = of_weight
+    if UP_SCALES:
+        of_up = tl.load(w_scales + UP_SCALES + group)
+    return of_input, of_weight, of_up
+
+
+@triton.jit
 def sum_float8(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -95,35 +112,29 @@ def sum_float8(
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> tl.tensor:
     """Each group of columns is summed apart, then scaled and added in float32: the tensor cores keep fewer bits.
 
     w_scales points to each row's scales. If the rows share them it is one pointer, which halves the work between two
-    products; the odd rows' scales then lie `UP_SCALES` further on.
+    products; the odd rows' scales then lie `UP_SCALES` further on. A small tile's product is too short to hide the
+    load of its scales, which are then loaded one group `AHEAD`.
     """
-    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    AHEAD: tl.constexpr = x.shape[0] * w.shape[0] <= 64 * 64
+    LAST: tl.constexpr = (COLUMNS - 1) // GROUP
     total = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.float32)
     if AHEAD:
-        n_input, n_weight = tl.load(x_scales), tl.load(w_scales)
-        if UP_SCALES:
-            n_up = tl.load(w_scales + UP_SCALES)
+        next_input, next_weight, next_up = _group_scales(x_scales, w_scales, 0, UP_SCALES)
     for step in range((COLUMNS + DEPTH - 1) // DEPTH):
         for within in tl.static_range(DEPTH // GROUP):
             group = step * (DEPTH // GROUP) + within
             left, right = _operands(x, real, w, group * GROUP, COLUMNS, GROUP, COLUMNS % DEPTH != 0, SWAP)
             if AHEAD:
-                of_input, of_weight = n_input, n_weight
-                group = tl.minimum(group + 1, GROUPS - 1)
-                n_input, n_weight = tl.load(x_scales + group), tl.load(w_scales + group)
-                if UP_SCALES:
-                    of_up = n_up
-                    n_up = tl.load(w_scales + UP_SCALES + group)
+                of_input, of_weight, of_up = next_input, next_weight, next_up
+                next_input, next_weight, next_up = _group_scales(
+                    x_scales, w_scales, tl.minimum(group + 1, LAST), UP_SCALES
+                )
             else:
-                group = tl.minimum(group, GROUPS - 1)
-                of_input, of_weight = tl.load(x_scales + group), tl.load(w_scales + group)
-                if UP_SCALES:
-                    of_up = tl.load(w_scales + UP_SCALES + group)
+                of_input, of_weight, of_up = _group_scales(x_scales, w_scales, tl.minimum(group, LAST), UP_SCALES)
             if SWAP:
                 scales = of_weight[:, None] * of_input[None, :]
             elif UP_SCALES is None:
