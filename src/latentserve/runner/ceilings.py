@@ -22,11 +22,11 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
 
 def _seconds(work: Callable[[], object], on_gpu: bool, repeats: int = 20) -> float:
     times = []
-    for _ in range(3):
+    for _ in range(8):
         begun = time.perf_counter()
         for _ in range(repeats):
             work()
         if on_gpu:
             torch.cuda.synchronize()
         times.append((time.perf_counter() - begun) / repeats)
-    return min(times[1:])
+    return min(times)
