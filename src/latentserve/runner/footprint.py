@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 import torch
 
@@ -25,8 +26,11 @@ def sketch_stages(source: ModelSource, layout: Layout, dtype: torch.dtype) -> li
     return stages
 
 
-def check_layout(options: EngineOptions, layout: Layout) -> None:
-    """First the layout against the config, and only then, after any download, the checkpoint as a whole."""
+def check_layout(options: EngineOptions, layout: Layout) -> Path:
+    """First the layout against the config, and only then, after any download, the checkpoint as a whole.
+
+    Returns the model's folder.
+    """
     config = ModelSource(replace(options, load_format="dummy"))
     if problem := _problem(config, layout):
         if own_fault := _problem(config, Layout()):
@@ -36,7 +40,9 @@ def check_layout(options: EngineOptions, layout: Layout) -> None:
             f"{problem} With {layout.ranks} ranks, use one of: {'; '.join(map(str, working))}. "
             "`latentserve plan` shows all that work, and which of them fit."
         )
-    ModelSource(options).build(META, torch.bfloat16)
+    source = ModelSource(options)
+    source.build(META, torch.bfloat16)
+    return source.folder
 
 
 def _problem(source: ModelSource, layout: Layout) -> str | None:

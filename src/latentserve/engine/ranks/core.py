@@ -27,8 +27,8 @@ def start_parallel_core(options: EngineOptions) -> "ParallelCore":
     if options.node_rank:
         raise ConfigError("Only node 0 takes requests. On this one, run `latentserve serve` with the same options.")
     layout = Layout.of(options)
-    check_layout(options, layout)
-    cluster = Cluster(options)
+    folder = check_layout(options, layout)
+    cluster = Cluster(replace(options, model=str(folder)))  # or each rank would ask the hub again
     try:
         readies = cluster.start()
         executors = [ReplicaExecutor(cluster, layout, replica, readies) for replica in range(layout.data)]
