@@ -68,6 +68,16 @@ def test_store_and_absorb_writes_nothing_for_padding(dtype, pairing):
     assert_same_rows_written(*caches, batch.cache_rows, [RANK, ROTARY])
 
 
+def test_rotation_far_into_a_context():
+    batch, rope = make_batch([(0, 2)], DEVICE), RopeConfig(64, 1e4, True).build(DEVICE)
+    batch.positions += 1_000_003
+    got = rand(2, 3, 64)
+    want, cache = got.clone(), empty_cache(1, [64, 64], DTYPE)
+    rotate_and_store.kernel(got, 1, rope, cache, batch)
+    rotate_and_store.reference(want, 1, rope, cache, batch)
+    assert_close(got[:, 0], want[:, 0])
+
+
 def check_absorbed(spans, heads, dtype=DTYPE, padding=0, first_page=0):
     batch = make_batch(spans, DEVICE, padding=padding, first_page=first_page)
     cache = filled_cache(batch, first_page + pages_needed(spans), [RANK, ROTARY], dtype)

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from latentserve.ops.dispatch import Operation
-from latentserve.ops.linear import swiglu
+from latentserve.ops.linear import product, swiglu
 from latentserve.ops.weight import Weight
 
 
@@ -35,6 +34,6 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
         gate_up = experts.gate_up.expand(x.dtype, slice(expert * 2 * width, (expert + 1) * 2 * width))
         down = experts.down.expand(x.dtype, slice(expert * hidden, (expert + 1) * hidden))
-        out = functional.linear(swiglu(functional.linear(x[tokens], gate_up), experts.limit), down)
+        out = product(swiglu(product(x[tokens], gate_up), experts.limit), down)
         total[tokens] += out * weights[tokens, choices, None]
     return (total if residual is None else total + residual).to(x.dtype)

@@ -8,6 +8,16 @@ from latentserve.ops.dispatch import Operation
 from latentserve.ops.norm import Norm, rms_norm
 from latentserve.ops.weight import Weight
 
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_ONEDNN_ELEMENTS = 1 << 18  # for a smaller matrix, setting it up costs more than it saves
+
+
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """x @ matrix.T. In float32 on a CPU, oneDNN can be twice as fast as the library that PyTorch chooses."""
+    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and matrix.numel() >= _ONEDNN_ELEMENTS and len(x):
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix, None, "none", [], "")
+    return functional.linear(x, matrix)
+
 
 def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
     """gate_up: [tokens, 2 * width]. The limit caps the gate from above, and `up` on both sides."""
@@ -31,7 +41,7 @@ def linear(
     if norm is not None:
         x = rms_norm.reference(x, norm, normed)
     dtype = out_dtype or x.dtype
-    out = functional.linear(x.to(dtype), weight.expand(dtype))
+    out = product(x.to(dtype), weight.expand(dtype))
     return out if residual is None else out + residual
 
 

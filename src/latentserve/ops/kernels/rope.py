@@ -1,5 +1,6 @@
 """Rotary position embedding, for kernels to fuse."""
 
+import math
 from typing import Any
 
 import triton
@@ -7,10 +8,19 @@ import triton.language as tl
 
 from latentserve.ops.rope import Rope
 
+_TURN = tl.constexpr(math.tau)
+
 
 def rope_arguments(rope: Rope | None) -> dict[str, Any]:
     frequencies, magnitude, adjacent = rope or (None, 1.0, False)
     return {"frequencies": frequencies, "magnitude": magnitude, "ADJACENT": adjacent}
+
+
+@triton.jit
+def within_half_a_turn(angles: tl.tensor) -> tl.tensor:
+    """The same angles, reduced in float64. Cosine and sine take a far slower path for angles past about 100,000."""
+    turns = angles.to(tl.float64) * tl.full([], 1 / _TURN, tl.float64)
+    return (turns - tl.floor(turns + 0.5)).to(tl.float32) * _TURN
 
 
 @triton.jit
@@ -29,6 +39,7 @@ def turn(
     else:
         pair, leads = columns % (WIDTH // 2), columns < WIDTH // 2
     angles = position.to(tl.float32) * tl.load(frequencies + pair, columns < WIDTH, other=0.0)
+    angles = within_half_a_turn(angles)
     sin = tl.sin(angles) * magnitude
     return tl.cos(angles) * magnitude, tl.where(leads, -sin, sin)
 
