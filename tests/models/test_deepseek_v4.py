@@ -23,6 +23,7 @@ from tests.support.offline import assert_compiles, every_card, rehearse_model
 
 PAGE, CPU = 256, torch.device("cpu")
 FLASH = {key: value for key, value in shape("deepseek-v4-flash").items() if key != "quantization_config"}
+PRO_WIDTHS = {"hidden_size": 7168, "num_attention_heads": 128, "o_groups": 16, "q_lora_rank": 1536, "index_topk": 1024}
 CONFIG = FLASH | {key: value for key, value in SMALL.items() if key != "intermediate_size"}
 CONFIG |= {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "swiglu_limit": 1.0}
 CONFIG |= {"num_attention_heads": 4, "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 32, "o_lora_rank": 32}
@@ -141,6 +142,17 @@ def test_preemption(checkpoint, poisoned_memory):
     assert llm._core.stats().preemptions > 0
 
 
+def test_speculation_changes_no_token(checkpoint, poisoned_memory):
+    llm = checkpoint.llm(speculative_config={"method": "mtp", "num_speculative_tokens": 3})
+    checkpoint.assert_matches(generate(llm, random_prompts(3, 123), max_tokens=10))
+
+
+@pytest.mark.slow
+def test_heads_and_output_groups_split_over_two_ranks(checkpoint):
+    with checkpoint.llm(tensor_parallel_size=2) as llm:
+        checkpoint.assert_matches(generate(llm, random_prompts(3, 140), prompt_logprobs=0))
+
+
 def test_rejected_drafts_leave_no_trace(checkpoint, poisoned_memory):
     """Six drafts, every count of accepted ones, and every start around the end of a block of 128."""
     starts, kept = zip(*((start, 1 + accepted) for start in range(121, 130) for accepted in range(7)), strict=True)
@@ -236,14 +248,14 @@ def test_variants_are_refused_by_name(change):
         read_architecture(RawConfig(CONFIG | change))
 
 
-def three_layers(name):
-    rehearse_model(shape(name, layers=3) | {"compress_ratios": [0, 4, 128], "num_hash_layers": 1})
+def three_layers():
+    rehearse_model(shape("deepseek-v4-flash", layers=3) | {"compress_ratios": [0, 4, 128], "num_hash_layers": 1})
 
 
 @pytest.mark.slow
 @every_card
 def test_every_kernel_of_the_model_compiles(capability):
-    assert_compiles(three_layers, capability, "deepseek-v4-flash")
+    assert_compiles(three_layers, capability)
 
 
 @pytest.mark.gpu
@@ -266,9 +278,9 @@ def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(checkpoint, optio
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("top_k", [512, 64])
-def test_at_real_widths_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path, top_k):
-    config = FLASH | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "index_topk": top_k}
+@pytest.mark.parametrize("changes", [{}, {"index_topk": 64}, PRO_WIDTHS], ids=["flash", "selecting", "pro"])
+def test_at_real_widths_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path, changes):
+    config = FLASH | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1} | changes
     config |= {"vocab_size": 4096, "n_routed_experts": 8, "moe_intermediate_size": 512, "pad_token_id": None}
     checkpoint = Checkpoint(tmp_path, v4_oracle(config, "cuda"))
 
