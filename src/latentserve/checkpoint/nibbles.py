@@ -1,4 +1,4 @@
-"""The order in which the device keeps four-bit values.
+"""What the four-bit formats share: the order in which the device keeps their values.
 
 Thirty-two columns fill eight 16-bit words, and nibble `p` of word `j` is column `8p + j`. One mask over a register of
 two words thus yields two neighbouring columns, where the tensor cores want a pair of bfloat16 values.
@@ -7,13 +7,26 @@ two words thus yields two neighbouring columns, where the tensor cores want a pa
 import torch
 from torch import Tensor
 
+from latentserve.checkpoint.formats import Format
 
-def interleave(stored: Tensor) -> Tensor:
-    """From rows whose nibbles are in column order, the lowest first, to [rows, columns / 4] int16."""
-    pairs = stored.contiguous().view(torch.uint8).unflatten(1, (-1, 2, 2, 4))  # [.., byte of the word, nibble, j // 2]
-    low, high = pairs.unbind(3)
-    words = torch.stack([(low & 15) | (high << 4), (low >> 4) | (high & 0xF0)], -1)
-    return words.permute(0, 1, 3, 4, 2).flatten(1).view(torch.int16)
+
+class FourBit(Format):
+    """In the file, a row's nibbles are in column order, the lowest first."""
+
+    dtype = torch.int16
+    packing = 4
+    fewest_columns = 32
+
+    def arrange(self, stored: Tensor) -> Tensor:
+        pairs = stored.contiguous().view(torch.uint8).unflatten(1, (-1, 2, 2, 4))  # [..., p // 2, p % 2, j // 2]
+        low, high = pairs.unbind(3)
+        words = torch.stack([(low & 15) | (high << 4), (low >> 4) | (high & 0xF0)], -1)
+        return words.permute(0, 1, 3, 4, 2).flatten(1).view(self.dtype)
+
+    def draw(self, values: Tensor, generator: torch.Generator) -> float:
+        values.view(torch.uint8).random_(generator=generator)
+        every_code = (torch.arange(16, device="cpu") * 0x1111).to(self.dtype)
+        return self.decode(every_code[None]).std(correction=0).item()
 
 
 def codes(words: Tensor) -> Tensor:

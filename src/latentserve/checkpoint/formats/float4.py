@@ -10,25 +10,18 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint import nibbles
-from latentserve.checkpoint.formats import Format
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the codes 0 to 7; bit 3 is the sign
 
 
-class Float4(Format):
+class Float4(nibbles.FourBit):
     stored_dtype = "I8"
     stored_packing = 2
-    dtype = torch.int16
-    packing = 4
     stored_scale_dtypes = ("F8_E8M0",)
     largest_block = (1, 32)
-    fewest_columns = 32
 
     def supports_block(self) -> bool:
         return self.block == self.largest_block
-
-    def arrange(self, stored: Tensor) -> Tensor:
-        return nibbles.interleave(stored)
 
     def tile_loader(self) -> Any:
         return _load_tile
@@ -36,10 +29,6 @@ class Float4(Format):
     def decode(self, values: Tensor) -> Tensor:
         magnitudes = torch.tensor(_MAGNITUDES, device=values.device)
         return torch.cat([magnitudes, -magnitudes])[nibbles.codes(values).int()]
-
-    def draw(self, values: Tensor, generator: torch.Generator) -> float:
-        values.view(torch.uint8).random_(generator=generator)
-        return (sum(magnitude**2 for magnitude in _MAGNITUDES) / 8) ** 0.5
 
     def scale_dtype(self, stored_dtypes: set[str]) -> torch.dtype:
         return torch.uint8

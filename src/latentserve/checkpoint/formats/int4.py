@@ -10,32 +10,22 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint import nibbles
-from latentserve.checkpoint.formats import SCALE_DTYPES, Format
+from latentserve.checkpoint.formats import SCALE_DTYPES
 
 
-class Int4(Format):
+class Int4(nibbles.FourBit):
     values_name = "weight_packed"
     stored_dtype = "I32"
     stored_packing = 8
-    dtype = torch.int16
-    packing = 4
     unread_names = ("weight_shape",)
     layouts = ("pack-quantized",)
     largest_block = (1, 128)
-    fewest_columns = 32
-
-    def arrange(self, stored: Tensor) -> Tensor:
-        return nibbles.interleave(stored)
 
     def tile_loader(self) -> Any:
         return _load_tile
 
     def decode(self, values: Tensor) -> Tensor:
         return nibbles.codes(values).float() - 8
-
-    def draw(self, values: Tensor, generator: torch.Generator) -> float:
-        values.view(torch.uint8).random_(generator=generator)
-        return 16 / 12**0.5
 
     def scale_dtype(self, stored_dtypes: set[str]) -> torch.dtype:
         # With groups of 32, float32 would add a ninth to the bytes that a product reads.

@@ -65,7 +65,7 @@ def nibble_planes(words: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl
 
 @triton.jit
 def join_planes(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
-    """From each word's four values to a tile, undoing `checkpoint.nibbles.interleave`. No value leaves its thread."""
+    """From each word's four values to a tile, undoing `checkpoint.nibbles`' order. No value leaves its thread."""
     ROWS: tl.constexpr = first.shape[0]
     WORDS: tl.constexpr = first.shape[1]
     joined = tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (ROWS, WORDS // 8, 8, 4))
