@@ -102,7 +102,7 @@ def test_output_is_cut_where_the_context_ends(llm):
 
 def test_the_models_defaults_apply_when_no_parameters_are_given(llm):
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0.6, max_tokens=5)
-    assert len(first(llm.generate("a")).token_ids) == 5
+    assert max(len(result.outputs[0].token_ids) for result in llm.generate(["a"] * 8)) == 5
 
 
 def test_cached_tokens_and_their_reset(llm):
@@ -157,7 +157,15 @@ def test_parameters_are_checked_again_and_must_match_the_prompts(llm):
         llm.generate(["a", "b"], [GREEDY])
 
 
-def test_ctrl_c_waits_for_the_step_and_leaves_the_engine_usable(llm, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_waits_for_the_step_and_leaves_the_engine_usable(llm, monkeypatch, ctrl_c):
     expected, step, finished = first(llm.generate("a", GREEDY)), llm._core.step, []
 
     def interrupted_step():
@@ -209,5 +217,5 @@ latentserve.LLM({str(folder)!r}, **{TINY}).chat({HELLO})
 assert not {{"fastapi", "uvicorn", "msgspec", "pydantic", "prometheus_client", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True, env=ENVIRONMENT)
-    program = "import sys, latentserve.cli.serve, latentserve.server.run; assert 'torch' not in sys.modules"
+    program = "import sys, latentserve.cli.serve, latentserve.server.http; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, env=ENVIRONMENT)

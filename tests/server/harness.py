@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import latentserve
+from latentserve.text.markers import REPLY_MARKERS
 from latentserve.text.tokenizer import load_tokenizer
 from tests.text.families import FAMILIES, write_folder
 
@@ -47,7 +48,8 @@ def write_model(folder, family="plain"):
         "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
-    return write_folder(folder, template, config=config)
+    # With <think> in its vocabulary, a model with random weights would now and then reason instead of answering.
+    return write_folder(folder, template, () if family == "plain" else REPLY_MARKERS, config)
 
 
 def wait_for(condition, seconds=30):

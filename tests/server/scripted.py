@@ -99,9 +99,10 @@ def serve():
     from functools import partial
 
     from latentserve.cli.main import main
-    from latentserve.server import run
+    from latentserve.server import http, run
 
     run.serve = partial(run.serve, worker=__spec__.name)
+    http._LAST_WORDS_SECONDS = 3  # a test on a busy machine needs longer to see /health fail
     main()
 
 

@@ -52,7 +52,7 @@ def test_a_stream_adds_up_to_the_whole_answer(server, route):
 
 
 def test_requests_without_a_seed_differ(server):
-    assert len({server.complete(max_tokens=20).choices[0].text for _ in range(3)}) == 3
+    assert len({server.complete(max_tokens=20, extra_body={"ignore_eos": True}).choices[0].text for _ in range(3)}) == 3
 
 
 def test_content_parts_and_max_completion_tokens(server):
@@ -152,15 +152,16 @@ def test_tokenize_and_detokenize(server):
 
 def test_random_weights_follow_every_constraint(server):
     def constrained(**constraint):
-        return server.complete(max_tokens=100, extra_body={"structured_outputs": constraint}).choices[0].text
+        return server.complete(max_tokens=400, seed=1, extra_body={"structured_outputs": constraint}).choices[0].text
 
     assert constrained(choice=["yes", "no"]) in ("yes", "no")
     assert re.fullmatch(r"\d{3}-[a-c]{2}", constrained(regex=r"\d{3}-[a-c]{2}"))
     assert constrained(grammar='root ::= "a" ("b" | "c")') in ("ab", "ac")
     jsonschema.validate(json.loads(constrained(json=SCHEMA)), SCHEMA)
     schema_format = {"type": "json_schema", "json_schema": {"name": "weather", "schema": SCHEMA}}
-    jsonschema.validate(json.loads(server.chat(response_format=schema_format).choices[0].message.content), SCHEMA)
-    any_object = server.chat(response_format={"type": "json_object"}, max_tokens=5).choices[0].message.content
+    answer = server.chat(response_format=schema_format, seed=1)
+    jsonschema.validate(json.loads(answer.choices[0].message.content), SCHEMA)
+    any_object = server.chat(response_format={"type": "json_object"}, seed=1, max_tokens=5).choices[0].message.content
     assert any_object.lstrip().startswith("{")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from latentserve.cli import flags
 from latentserve.errors import ConfigError
+from latentserve.server.run import serve
 from latentserve.server.settings import ServerSettings
 
 
@@ -69,6 +70,4 @@ def run(args: argparse.Namespace) -> None:
     elif args.headless:
         raise ConfigError("The first node serves HTTP. Give --headless only with a --node-rank above 0.")
     else:
-        from latentserve.server.run import serve  # FastAPI, which --help does without
-
         serve(options, text_options, settings)

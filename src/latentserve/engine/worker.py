@@ -29,8 +29,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _start_core(options: EngineOptions) -> "Core":
-    from latentserve.engine.core import start_core  # torch takes seconds, and the parent is watched by then
+    gc.disable()  # importing torch makes a great many objects and hardly any garbage
+    from latentserve.engine.core import start_core  # it takes seconds, and the parent is watched by then
 
+    gc.freeze()
+    gc.enable()
     return start_core(options)
 
 

@@ -1,43 +1,29 @@
 """Starts the engine and the HTTP server, and ends both."""
 
-import asyncio
-import gc
-import logging
-import signal
+import resource
 import socket
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-import uvicorn
+from contextlib import suppress
 
 from latentserve.engine.frontend import Frontend
 from latentserve.engine.model_text import ModelText, TextOptions
 from latentserve.engine.process import WORKER, EngineProcess
-from latentserve.errors import ConfigError, EngineError
+from latentserve.errors import ConfigError
 from latentserve.options import EngineOptions
-from latentserve.server.app import build_app
-from latentserve.server.service import Service
 from latentserve.server.settings import ServerSettings
-
-logger = logging.getLogger("latentserve")
-
-_LAST_WORDS_SECONDS = 1.0  # for failed requests to be answered, and for probes to see the failure
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 
 
 def serve(options: EngineOptions, text_options: TextOptions, settings: ServerSettings, worker: str = WORKER) -> None:
     """Returns after SIGTERM or SIGINT. Raises EngineError if the engine died or hung."""
     with _bind(settings) as listener, EngineProcess(options, worker) as process:
+        # FastAPI and the tokenizer load while the engine does.
+        from latentserve.server.http import serve_http
+        from latentserve.server.service import Service
+
         text = ModelText(options, text_options)
         if text.tokenizer is not None:
             _ = text.chat  # a bad template or parser name stops the start, not the first request
         service = Service(process, Frontend(text, process.wait_until_ready(), options), settings)
-        config = _uvicorn_config(service)
-        gc.freeze()
-        sys.setswitchinterval(0.001)  # how long a thread that renders a huge prompt can keep the event loop waiting
-        with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-            runner.run(_Server(config, service).run_on(listener))
+        serve_http(service, listener)
     if service.engine.failure is not None:
         raise service.engine.failure
 
@@ -58,74 +44,7 @@ def _bind(settings: ServerSettings) -> socket.socket:
 
 def _allow_many_connections() -> None:
     """The usual limit of 1024 open files is below the length of the queue."""
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = 65535 if hard == resource.RLIM_INFINITY else min(65535, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _uvicorn_config(service: Service) -> uvicorn.Config:
-    settings = service.settings
-    config = uvicorn.Config(
-        build_app(service),
-        lifespan="off",
-        ws="none",
-        log_level=settings.uvicorn_log_level,
-        access_log=not settings.disable_uvicorn_access_log,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(settings.shutdown_timeout + _LAST_WORDS_SECONDS) + 1,
-        ssl_keyfile=settings.ssl_keyfile,
-        ssl_certfile=settings.ssl_certfile,
-    )
-    try:
-        config.load()
-    except OSError as error:
-        raise ConfigError(f"Cannot use --ssl-keyfile and --ssl-certfile ({error}). Give PEM files.") from None
-    return config
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
-        super().__init__(config)
-        self._service = service
-
-    async def run_on(self, listener: socket.socket) -> None:
-        service = self._service
-        await service.engine.connect(service.settings.engine_timeout)
-        chores = [asyncio.create_task(self._exit_on_failure())]
-        if not service.settings.disable_log_stats:
-            chores.append(asyncio.create_task(service.metrics.log_throughput()))
-        try:
-            await self.serve([listener])
-        finally:
-            service.close()
-            for chore in chores:
-                chore.cancel()
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        host, port = (sockets or [])[0].getsockname()[:2]
-        url = f"{'https' if self.config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-        logger.info("Serving %s at %s", self._service.names[0], url)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own raises the signal again at the end, which would skip the ending of the engine process."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._drain)
-        yield
-
-    def _drain(self) -> None:
-        """New connections are refused at once. A second signal does not wait for running requests."""
-        seconds = 0.0 if self.should_exit else self._service.settings.shutdown_timeout
-        self.should_exit = True
-        error = EngineError("The server is shutting down, and this request did not finish in time. Send it again.")
-        asyncio.get_running_loop().call_later(seconds, self._service.engine.fail_requests, error)
-
-    async def _exit_on_failure(self) -> None:
-        await self._service.engine.failed.wait()
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
-        self.config.timeout_graceful_shutdown = 1
-        self.should_exit = True
