@@ -1,12 +1,14 @@
 import pytest
 import torch
 
-from benchmarks.shapes import shape
+from benchmarks.shapes import shape, write_shape
 from latentserve.errors import ConfigError
 from latentserve.layers import sparse_attention
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
+from latentserve.models.source import ModelSource
 from latentserve.ops.dispatch import use_kernels
+from latentserve.options import EngineOptions
 from tests.support.checkpoints import SMALL, errors, generate, random_prompts, write_checkpoint
 from tests.support.offline import assert_compiles, every_card, rehearse_model
 
@@ -101,6 +103,13 @@ def rehearse(name, cache):
 def test_rounded_decoding_stays_near(checkpoint, device, cache):
     llm = checkpoint.llm(device=device, dtype="bfloat16", kv_cache_dtype=cache, max_num_batched_tokens=64)
     assert all_errors(checkpoint, generate(llm, random_prompts(15, 40, 130), max_tokens=16)).median() < 0.1
+
+
+def test_only_the_projections_that_lead_to_scores_keep_their_inputs_unrounded(tmp_path):
+    source = ModelSource(EngineOptions(write_shape("deepseek-v3.2", 1, tmp_path), load_format="dummy"))
+    layer = source.build(torch.device("meta"), torch.bfloat16)[0].blocks[0]
+    assert {weight.encoding.activations for weight in (layer.q_kv, layer.indexer.key, layer.indexer.q_up)} == {"plain"}
+    assert {weight.encoding.activations for weight in (layer.q_up, layer.kv_up, layer.out)} == {"power_of_two"}
 
 
 @pytest.mark.parametrize(
