@@ -15,7 +15,7 @@ def any_card(request, monkeypatch):
     if request.param > real.capability:
         pytest.skip("needs a newer GPU")
     memory = min(real.shared_memory, {90: 232448, 89: 101376, 80: 166912}[request.param])
-    for module in ("e4m3", "index", "sparse_attention", "sparse_attention_hopper"):
+    for module in ("e4m3", "index", "sparse_attention", "hopper_attention"):
         pretended = real._replace(capability=request.param, shared_memory=memory)
         monkeypatch.setattr(f"latentserve.ops.kernels.{module}.card", lambda card=pretended: card)
 

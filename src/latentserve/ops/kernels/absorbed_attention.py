@@ -13,6 +13,7 @@ from torch import Tensor
 
 from latentserve.ops.batch import Batch
 from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.kernels import absorbed_attention_hopper as hopper
 from latentserve.ops.kernels import tiles
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled
 from latentserve.ops.kernels.launch import card, cdiv, launch, power_of_two
@@ -204,6 +205,9 @@ def absorbed_attention(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, bat
     pieces = batch.once(("pieces", wanted, tile.keys), lambda: cut_contexts(batch, wanted, tile.keys))
     most = pieces.table.shape[0]
     partial, log_sums = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
+    if hopper.suits(q_latent, q_rotary, cache, batch):
+        hopper.attend_pieces(q_latent, q_rotary, cache, batch, pieces.table, partial, log_sums, scale * LOG2_E)
+        return merge(partial, log_sums, pieces.of_token)
     launch(
         _attend,
         (most * head_blocks,),

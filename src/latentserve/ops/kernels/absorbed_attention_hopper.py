@@ -50,7 +50,8 @@ def _attend_pieces(
 
 
 def suits(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batch) -> bool:
-    return serves(*q_latent.shape[1:], q_rotary.shape[2]) and cache.scales is None and batch.page_size == TILE.value
+    _, heads, rank = q_latent.shape
+    return serves(heads, rank, q_rotary.shape[2]) and cache.scales is None and batch.page_size == TILE.value
 
 
 def attend_pieces(
