@@ -12,7 +12,7 @@ import transformers
 from latentserve import LLM, SamplingParams
 from latentserve.options import DEFAULT_MODEL
 
-CASES = [(1, 32, 64), (1, 512, 16), (8, 64, 32)]  # requests, prompt tokens, new tokens
+CASES = [(1, 32, 32), (1, 512, 16), (8, 32, 16)]  # requests, prompt tokens, new tokens
 
 
 def seconds(work: Callable[..., object], *args: object, **kwargs: object) -> float:

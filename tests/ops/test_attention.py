@@ -23,6 +23,7 @@ RANK, ROTARY = (512, 64) if ON_GPU else (64, 16)
 CACHE_DTYPES = pytest.mark.parametrize("dtype", [DTYPE, torch.float8_e4m3fn, torch.int8], ids=["plain", "fp8", "int8"])
 # heads, nope, value: DeepSeek's and GLM's proportions
 HEADS = [(16, 128, 128), (20, 192, 256), (128, 128, 128)] if ON_GPU else [(2, 16, 16), (3, 48, 32)]
+REPEATS = 20 if ON_GPU else 0  # a race shows as a run that differs
 MIXED = [(70, 1), (0, 1), (63, 3), (0, 40), (100, 150)]
 
 
@@ -83,7 +84,10 @@ def check_absorbed(spans, heads, dtype=DTYPE, padding=0, first_page=0):
     cache = filled_cache(batch, first_page + pages_needed(spans), [RANK, ROTARY], dtype)
     q_latent, q_rotary = rand(batch.num_short_tokens, heads, RANK), padded(rand(batch.num_short_tokens, heads, ROTARY))
     arguments = q_latent, q_rotary, cache, batch, 2 * RANK**-0.5
-    assert_close(absorbed_attention.kernel(*arguments), absorbed_attention.reference(*arguments))
+    got = absorbed_attention.kernel(*arguments)
+    assert_close(got, absorbed_attention.reference(*arguments))
+    for _ in range(REPEATS):
+        assert torch.equal(absorbed_attention.kernel(*arguments), got)
 
 
 @pytest.mark.parametrize("heads", [16, 20, 128] if ON_GPU else [3, 20, 70])
@@ -98,8 +102,9 @@ def test_absorbed_attention_with_padding(dtype):
 
 
 @pytest.mark.gpu
-def test_absorbed_attention_of_many_uneven_contexts():
-    check_absorbed([(length, 1) for length in torch.randint(900, (299,)).tolist()] + [(40000, 1)], 16, padding=20)
+@pytest.mark.parametrize("heads", [16, 20, 128])
+def test_absorbed_attention_of_many_uneven_contexts(heads):
+    check_absorbed([(length, 1) for length in torch.randint(900, (299,)).tolist()] + [(40000, 1)], heads, padding=20)
 
 
 def test_merging_empty_pieces_changes_nothing():
@@ -120,6 +125,9 @@ def check_expanded(spans, heads, nope, value, dtype=DTYPE, first_page=0):
     expanded_attention.reference(q, kv_up, cache, batch, nope**-0.5, want)
     assert_close(got[batch.num_short_tokens :], want[batch.num_short_tokens :])
     assert got[: batch.num_short_tokens].isnan().all()
+    for _ in range(REPEATS):
+        expanded_attention.kernel(q, kv_up, cache, batch, nope**-0.5, want)
+        assert torch.equal(want[batch.num_short_tokens :], got[batch.num_short_tokens :])
 
 
 @pytest.mark.parametrize(("heads", "nope", "value"), HEADS)
@@ -146,7 +154,8 @@ def test_expanded_attention_in_several_passes(monkeypatch, dtype):
 @pytest.mark.gpu
 def test_pages_past_element_2_to_the_31():
     first_page = 2**31 // (64 * (RANK + ROTARY)) + 1
-    check_absorbed(MIXED, 16, first_page=first_page)
+    for heads in (16, 128):
+        check_absorbed(MIXED, heads, first_page=first_page)
     check_expanded(MIXED, *HEADS[0], first_page=first_page)
     batch, (heads, nope, value) = make_batch([(3, 1)], DEVICE, first_page=first_page), HEADS[0]
     cache, kv = empty_cache(first_page + 1, [RANK, ROTARY], DTYPE), rand(1, RANK + ROTARY)

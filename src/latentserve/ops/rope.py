@@ -16,8 +16,7 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope | None) -> Tensor:
     """x: [tokens, ..., width]."""
     if rope is None:
         return x
-    angles = (positions[:, None] * rope.frequencies).view(len(x), *[1] * (x.dim() - 2), -1)
-    cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
-    first, second = (x[..., 0::2], x[..., 1::2]) if rope.adjacent else x.chunk(2, -1)
-    pair = first * cos - second * sin, second * cos + first * sin
-    return (torch.stack(pair, -1).flatten(-2) if rope.adjacent else torch.cat(pair, -1)).to(x.dtype)
+    angles, exact = positions.view(-1, *[1] * (x.dim() - 1)) * rope.frequencies, x.float()
+    pairs = torch.complex(*((exact[..., 0::2], exact[..., 1::2]) if rope.adjacent else exact.chunk(2, -1)))
+    rotated = torch.view_as_real(pairs * torch.polar(angles.new_full((), rope.magnitude), angles))
+    return (rotated if rope.adjacent else rotated.mT).flatten(-2).to(x.dtype)
