@@ -53,8 +53,12 @@ def _small_poisoned_cache(monkeypatch, poisoned_memory):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
+    return slow_to_forget(tmp_path_factory.mktemp("published"), CONFIG)
+
+
+def slow_to_forget(folder, config):
     """As published, and with decay so slow that a wrong state still shows a hundred tokens later."""
-    folder, saved = tmp_path_factory.mktemp("published"), write_checkpoint(tmp_path_factory.mktemp("saved"), CONFIG)
+    saved = write_checkpoint(folder / "saved", config)
     tensors = {name: each for path in saved.folder.glob("*.safetensors") for name, each in load_file(path).items()}
     for name, tensor in [*tensors.items(), *saved.oracle.state_dict().items()]:
         if name.endswith("dt_bias"):
@@ -254,7 +258,14 @@ def test_results_do_not_depend_on_the_schedule(checkpoint, cuts, budget, pages, 
 
 
 @pytest.mark.gpu
-def test_kernels_and_graphs_match_transformers(checkpoint):
+def test_narrow_heads_are_refused_on_a_gpu(checkpoint):
+    with pytest.raises(ConfigError, match="head_dim of 16"):
+        checkpoint.llm(device="cuda", dtype="bfloat16")
+
+
+@pytest.mark.gpu
+def test_kernels_and_graphs_match_transformers(tmp_path):
+    checkpoint = slow_to_forget(tmp_path, CONFIG | {"linear_attn_config": DELTA | {"head_dim": 128}})
     options = {"skip_tokenizer_init": True, "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 128}
     prompts = random_prompts(1, 70, 200)
     with LLM(str(checkpoint.folder), num_gpu_blocks_override=32, snapshot_memory_gb=0.01, **options) as llm:

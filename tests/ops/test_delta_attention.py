@@ -98,9 +98,9 @@ def test_ring_longer_than_a_long_span():
     assert_kernels_match(batch, random_inputs(100), random_weights(), used_cache(batch, drafts=15))
 
 
-@pytest.mark.parametrize("width", [32, 64, 128] if not ON_GPU else [16, 32, 64])
+@pytest.mark.parametrize("width", [64, 128])
 def test_other_widths(width):
-    batch, sizes = make_batch([(4, 2), (9, 70)], DEVICE), {"heads": 1, "width": width}
+    batch, sizes = make_batch([(4, 2), (9, 70)], DEVICE), {"heads": 2, "width": width}
     assert_kernels_match(batch, random_inputs(72, **sizes), random_weights(**sizes), used_cache(batch, **sizes))
 
 
@@ -124,6 +124,21 @@ def test_a_repeated_token():
 def test_long_prompt(tokens, decay_bias):
     batch = make_batch([(64, tokens)], DEVICE)
     assert_kernels_match(batch, random_inputs(tokens), random_weights(decay_bias=decay_bias), used_cache(batch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "drafts"), [(32, 0), (32, 3), (16, 0), (8, 0)])
+def test_published_shapes_match_and_repeat_bit_for_bit(heads, drafts):
+    """Each of these is compiled on its own. They fill the card, so that a race would show."""
+    batch = make_batch([(9, 1), (70, 4), (0, 700), (64, 1343)], DEVICE)
+    qkv, _, beta = rand(2048, 3 * heads * 128 + 256 + heads).split([3 * heads * 128, 256, heads], 1)
+    inputs = DeltaInputs(qkv.unflatten(1, (3, heads, 128)), rand(2048, 2, heads, 128), beta)
+    weights, before = random_weights(heads), used_cache(batch, drafts, heads=heads)
+    caches = [DeltaCache(*(tensor.clone() for tensor in before)) for _ in range(20)]
+    first, *others = (run("kernel", inputs, weights, cache, batch) for cache in caches)
+    assert all(torch.equal(out, first) for out in others)
+    assert all(torch.equal(cache.state[:-1], caches[0].state[:-1]) for cache in caches)
+    assert_kernels_match(batch, inputs, weights, before)
 
 
 @pytest.mark.gpu

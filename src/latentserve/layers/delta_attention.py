@@ -9,11 +9,15 @@ from torch import Tensor
 from latentserve.cache.storage import Ring, State
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Draw, normal
+from latentserve.errors import ConfigError
 from latentserve.layers.builder import Builder
 from latentserve.ops.batch import Batch
 from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
 from latentserve.ops.linear import grouped_linear, linear
 from latentserve.ops.norm import Norm
+
+# Below this, the ptxas of Triton 3.6 gives the chunked kernel's products wrong shared-memory descriptors.
+NARROWEST_ON_GPU = 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class DeltaAttentionConfig:
 
 class DeltaAttention:
     def __init__(self, builder: Builder, config: DeltaAttentionConfig, norm: Norm) -> None:
+        if config.width < NARROWEST_ON_GPU and builder.device.type == "cuda" and builder.dtype == torch.bfloat16:
+            raise ConfigError(
+                f"The delta attention heads have a head_dim of {config.width}, and the GPU kernels need "
+                f"{NARROWEST_ON_GPU} or more. Use dtype='float32' or device='cpu'."
+            )
         self.norm, self.group, self.width = norm, builder.group, config.width
         self.heads = len(builder.group.share(config.heads, "delta attention heads"))
         hidden, width, channels = config.hidden, config.width, config.heads * config.width

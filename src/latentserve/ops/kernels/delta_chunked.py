@@ -108,7 +108,7 @@ def _masks(device: torch.device) -> Tensor:
     return torch.stack([*masks, j <= i, j > i]).to(device, torch.float16)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "beta_stride", "heads"])
 def _prepare(
     activated: Activated,
     betas: tl.tensor,
@@ -117,11 +117,12 @@ def _prepare(
     masks: tl.tensor,
     prepared: Prepared,
     tokens: tl.tensor,
-    BETA_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    beta_stride: tl.tensor,
+    heads: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    head, index, done = parts.read_chunk(chunks, HEADS)
+    """One binary for each width, so that the one that is tested is the one that every model and rank runs."""
+    head, index, done = parts.read_chunk(chunks, heads)
     _, _, length, first_row = parts.read_span(spans, index)
     steps, lanes, row = tl.arange(0, CHUNK), tl.arange(0, WIDTH), first_row + done
     at, real = head.to(tl.int64) * tokens + row, (steps < length - done)[:, None]
@@ -129,8 +130,8 @@ def _prepare(
     q = tl.load(activated.q + at * WIDTH + wide, real, 0.0)
     k = tl.load(activated.k + at * WIDTH + wide, real, 0.0)
     g = tl.load(activated.g + at * WIDTH + wide, real, 0.0)
-    beta = parts.sigmoid(tl.load(betas + (row + steps) * BETA_STRIDE + head, steps < length - done, 0.0).to(tl.float32))
-    decays = prepared.decays + ((index + row // CHUNK) * HEADS + head) * WIDTH
+    beta = parts.sigmoid(tl.load(betas + (row + steps) * beta_stride + head, steps < length - done, 0.0).to(tl.float32))
+    decays = prepared.decays + ((index + row // CHUNK) * heads + head) * WIDTH
     tl.store(decays + lanes, tl.exp2(tl.sum(g.to(tl.float32), 0)))
 
     scores, inverse = _within_chunk(q, k, g, beta, masks, square)

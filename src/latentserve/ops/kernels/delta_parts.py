@@ -22,10 +22,10 @@ def read_span(spans: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def read_chunk(chunks: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+def read_chunk(chunks: tl.tensor, heads: tl.tensor) -> tl.tuple:
     """This program's head, its span's index, and how many of that span's tokens come before its chunk."""
-    fields = chunks + tl.program_id(0) // HEADS * 2
-    return tl.program_id(0) % HEADS, tl.load(fields), tl.load(fields + 1)
+    fields = chunks + tl.program_id(0) // heads * 2
+    return tl.program_id(0) % heads, tl.load(fields), tl.load(fields + 1)
 
 
 @triton.jit
