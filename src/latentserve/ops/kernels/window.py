@@ -1,7 +1,5 @@
 """Kernels around window attention. They take a rope that pairs adjacent values and leaves magnitudes alone."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch import Tensor
 from latentserve.ops.batch import Batch
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
 from latentserve.ops.kernels.overlap import wait_for_inputs
+from latentserve.ops.kernels.rope import within_half_a_turn
 from latentserve.ops.norm import Norm
 from latentserve.ops.rope import Rope
 from latentserve.ops.sparse_attention import Selection
@@ -16,7 +15,6 @@ from latentserve.ops.sparse_attention import Selection
 # Heads to a program. Few tokens need more programs to fill the card; many are better off sharing their angles.
 FEW_TOKENS = 64
 HEAD_TILES = {"few": 4, "many": 16}
-TURN = tl.constexpr(math.tau)
 
 
 def rotary_width(rope: Rope) -> int:
@@ -28,10 +26,7 @@ def rotary_width(rope: Rope) -> int:
 def end_angles(position: tl.tensor, frequencies: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tuple:
     """cos and sin for each pair of a row, [1, WIDTH / 2]. Before the last ROTARY values the angle is zero."""
     pair = tl.arange(0, WIDTH // 2)[None, :] - (WIDTH - ROTARY) // 2
-    angles = position.to(tl.float32) * tl.load(frequencies + pair, pair >= 0, 0.0)
-    # Past 100,000 or so, cos and sin would take microseconds to remove the whole turns themselves.
-    turns = angles.to(tl.float64) * tl.full([], 1 / TURN, tl.float64)
-    angles = (turns - tl.floor(turns + 0.5)).to(tl.float32) * TURN
+    angles = within_half_a_turn(position.to(tl.float32) * tl.load(frequencies + pair, pair >= 0, 0.0))
     return tl.cos(angles), tl.sin(angles)
 
 
