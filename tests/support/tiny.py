@@ -36,8 +36,10 @@ KINDS = {
 
 
 @cache
-def tiny_folder(kind):
+def tiny_folder(kind, on_gpu=False):
     name, layers, smaller = KINDS[kind]
+    if on_gpu and kind == "delta":  # the narrowest heads that its kernels take
+        smaller = smaller | {"linear_attn_config": _DELTA | {"head_dim": 64}}
     folder = write_shape(name)
     Path(folder, "config.json").write_text(json.dumps(shape(name, layers) | _COMMON | smaller))
     return folder
@@ -46,7 +48,7 @@ def tiny_folder(kind):
 def tiny_llm(kind, **options):
     defaults = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cpu", "max_model_len": 1024}
     defaults |= {"max_num_seqs": 32, "num_gpu_blocks_override": 128, "snapshot_memory_gb": 0.002}
-    return LLM(tiny_folder(kind), **defaults | options)
+    return LLM(tiny_folder(kind, options.get("device") == "cuda"), **defaults | options)
 
 
 def run(llm, prompts, params):
