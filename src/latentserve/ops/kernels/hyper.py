@@ -10,7 +10,7 @@ from torch import Tensor
 from latentserve.ops import hyper
 from latentserve.ops.hyper import StreamMixer
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
-from latentserve.ops.kernels.overlap import prefetch, wait_for_inputs
+from latentserve.ops.kernels.overlap import wait_for_inputs
 
 STREAMS, SHARES = tl.constexpr(hyper.STREAMS), tl.constexpr(hyper.SHARES)
 # A part of a token's logits is a row of this width, and ends with that part of the streams' sum of squares.
@@ -74,44 +74,14 @@ def _sum_parts(parts: tl.tensor, rows: tl.tensor, COUNT: tl.constexpr, PADDED: t
 
 
 @triton.jit
-def _scalars(x: tl.tensor) -> tl.tuple:
-    """The values of a [2, 2, 2, 2] tensor, in order."""
-    found: tl.tuple = (tl.permute(x, (3, 2, 1, 0)),)
-    for level in tl.static_range(4):
-        halves: tl.tuple = ()
-        for index in tl.static_range(2**level):
-            first, second = tl.split(found[index])
-            halves += (first, second)
-        found = halves
-    return found
-
-
-@triton.jit
-def _divisors(matrix: tl.tuple, own: tl.tuple, others: tl.tuple, eps: float, ROWS: tl.constexpr) -> tl.tuple:
-    """A step of Sinkhorn's algorithm on `matrix` over a divisor for each row and column: the rows' or columns' next."""
-    found: tl.tuple = ()
-    for line in tl.static_range(STREAMS):
-        total = own[line] * eps
-        for other in tl.static_range(STREAMS):
-            total += matrix[line * STREAMS + other if ROWS else other * STREAMS + line] * (1 / others[other])
-        found += (total,)
-    return found
-
-
-@triton.jit
-def _store_sinkhorn(out: tl.tensor, logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> None:
-    """Every thread holds all 16 values, since the steps form one chain that exchanges between threads would slow."""
-    odds = tl.exp(logits - tl.max(logits, 1)[:, None])
-    matrix = _scalars(tl.reshape(odds / tl.sum(odds, 1)[:, None] + eps, [2, 2, 2, 2]))
-    one = tl.full([], 1.0, tl.float32)
-    rows = (one, one, one, one)
-    columns = _divisors(matrix, rows, rows, eps, False)
+def _sinkhorn(logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.tensor:
+    matrix = tl.exp(logits - tl.max(logits, 1)[:, None])
+    matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
+    matrix /= tl.sum(matrix, 0)[None, :] + eps
     for _ in range(ITERATIONS - 1):
-        rows = _divisors(matrix, rows, columns, eps, True)
-        columns = _divisors(matrix, columns, rows, eps, False)
-    for row in tl.static_range(STREAMS):
-        for column in tl.static_range(STREAMS):
-            tl.store(out + row * STREAMS + column, matrix[row * STREAMS + column] / (rows[row] * columns[column]))
+        matrix /= tl.sum(matrix, 1)[:, None] + eps
+        matrix /= tl.sum(matrix, 0)[None, :] + eps
+    return matrix
 
 
 @triton.jit
@@ -157,7 +127,7 @@ def _read_streams(
         matrix = tl.reshape(carried * inverse * carried_gain + carried_offset, [STREAMS, STREAMS])
         shares += token * SHARES
         tl.store(shares + stream, 2 * tl.sigmoid(placed * inverse * placed_gain + placed_offset))
-        _store_sinkhorn(shares + STREAMS, matrix, eps, ITERATIONS)
+        tl.store(shares + STREAMS + stream[:, None] * STREAMS + stream, _sinkhorn(matrix, eps, ITERATIONS))
 
 
 @triton.jit
@@ -170,16 +140,10 @@ def _write_streams(
     output_stride: int,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    line = streams + token * stride + tl.minimum(tl.program_id(1) * BLOCK + tl.arange(0, BLOCK // 64) * 64, HIDDEN - 1)
     streams += token * stride + column
-    if PREFETCH:  # the block's weights have pushed these out of L2
-        prefetch(shares + token * SHARES + tl.arange(0, 2) * (SHARES - 1))
-        for old in tl.static_range(STREAMS):
-            prefetch(line + old * HIDDEN)
     wait_for_inputs()
     terms: tl.tuple = (tl.load(output + token * output_stride + column, column < HIDDEN),)
     for old in tl.static_range(STREAMS):
@@ -227,7 +191,6 @@ def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
         _write_streams,
         (tokens, cdiv(hidden, WRITE_COLUMNS)),
         *(streams, output, shares, out, streams.stride(0), output.stride(0), hidden, WRITE_COLUMNS),
-        tokens <= FEW_TOKENS,
         early=True,
     )
     return out
