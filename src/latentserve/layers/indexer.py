@@ -1,6 +1,6 @@
 """The indexer of DeepSeek V3.2 and GLM-5, which chooses the rows that each token attends to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.index import LayerNorm, index_queries, select_rows, store_index_keys
 from latentserve.ops.linear import linear
 from latentserve.ops.sparse_attention import Selection
-from latentserve.ops.weight import Quantised, Weight
 
 KEY_NORM_EPS = 1e-6
 
@@ -28,13 +27,6 @@ class IndexerConfig:
     width: int
     top_k: int
     rope: RopeConfig
-
-
-def with_unrounded_input(weight: Weight) -> Weight:
-    """For the small projections that lead to the scores, where eight-bit activations would swap selected rows."""
-    if isinstance(weight, Quantised):
-        return replace(weight, encoding=replace(weight.encoding, activations="plain"))
-    return weight
 
 
 class IndexKeys:
@@ -55,8 +47,9 @@ class Indexer:
 
     def __init__(self, builder: Builder, config: IndexerConfig) -> None:
         self.config, width = config, config.width
-        self.q_up = with_unrounded_input(builder.linear("wq_b", config.heads * width, config.q_rank))
-        self.key = with_unrounded_input(builder.linear("wk", width, config.hidden))
+        # Eight-bit activations on the way to the scores would swap many selected rows.
+        self.q_up = builder.linear("wq_b", config.heads * width, config.q_rank).unrounded()
+        self.key = builder.linear("wk", width, config.hidden).unrounded()
         self.key_norm = LayerNorm(
             builder.tensor("k_norm.weight", (width,), constant(1)),
             builder.tensor("k_norm.bias", (width,), constant(0)),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Builder
-from latentserve.layers.indexer import Indexer, IndexerConfig, with_unrounded_input
+from latentserve.layers.indexer import Indexer, IndexerConfig
 from latentserve.layers.latent_attention import LatentAttention, LatentAttentionConfig
 from latentserve.ops.batch import SCRATCH_BYTES, Batch
 from latentserve.ops.latent_attention import expanded_attention, store_and_absorb
@@ -20,7 +20,7 @@ class SparseAttention(LatentAttention):
 
     def __init__(self, builder: Builder, config: LatentAttentionConfig, indexer: IndexerConfig, norm: Norm) -> None:
         super().__init__(builder, config, norm)
-        self.q_kv = with_unrounded_input(self.q_kv)
+        self.q_kv = self.q_kv.unrounded()  # like the indexer's own projections, since it feeds them
         self.indexer = Indexer(builder / "indexer", indexer)
         self.top_k = indexer.top_k
 
