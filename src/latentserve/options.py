@@ -12,7 +12,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "load_format": ("auto", "safetensors", "dummy"),
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "bfloat16", "float32", "float"),
-    "quantization": (None, "fp8"),
+    "quantization": (None, "fp8", "compressed-tensors"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "int8"),
 }
 _MINIMA = {

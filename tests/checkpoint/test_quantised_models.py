@@ -111,6 +111,9 @@ def test_the_option_is_refused_for_another_format(files):
     build(files("fp8").folder, quantization="fp8")
     with pytest.raises(ConfigError, match="quantization='fp8' is for unquantised checkpoints"):
         build(files("w8a8").folder, quantization="fp8")
+    build(files("w8a8").folder, quantization="compressed-tensors")
+    with pytest.raises(ConfigError, match="quant_method is 'fp8'"):
+        build(files("fp8").folder, quantization="compressed-tensors")
 
 
 def test_the_text_model_of_kimi_k25(files, tmp_path):

@@ -24,6 +24,9 @@ def read_scheme(raw: RawConfig, quantization: str | None) -> Scheme:
         section = raw.section(key)
         method = section.choice("quant_method", ("fp8", "compressed-tensors"))
         scheme = _read_deepseek(raw, section) if method == "fp8" else _read_compressed_tensors(section)
+    if quantization == "compressed-tensors":  # it only names the checkpoint's own method
+        raw.section(key).choice("quant_method", (quantization,))
+        return scheme
     if quantization is None or any(isinstance(rule.format, find_format("float8")) for rule in scheme.rules):
         return scheme
     if scheme.rules:
