@@ -86,7 +86,8 @@ def compare_ngram(drafts: int, repeats: int) -> None:
                 texts.add(result.outputs[0].text)
         print(
             f"{task}: {len(result.outputs[0].token_ids)} tokens in {best[0]:.2f} s plain and "
-            f"{best[1]:.2f} s with ngram, {best[0] / best[1]:.2f} times as fast, {'the same' if len(texts) == 1 else 'ANOTHER'} text",
+            f"{best[1]:.2f} s with ngram, {best[0] / best[1]:.2f} times as fast, "
+            f"{'the same' if len(texts) == 1 else 'ANOTHER'} text",
             flush=True,
         )
     stats = engines[1]._core.stats()
