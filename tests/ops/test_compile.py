@@ -1,8 +1,16 @@
 """Every kernel compiles for each card, at real shapes, within that card's shared memory."""
 
 import pytest
+import torch
 
 from benchmarks.shapes import shape
+from latentserve.layers.rope import RopeConfig
+from latentserve.ops.cache_rows import CacheRows
+from latentserve.ops.grouped_attention import grouped_attention, rotate_and_store
+from latentserve.ops.latent_attention import absorbed_attention, expanded_attention, store_and_absorb
+from latentserve.ops.norm import Norm
+from latentserve.ops.weight import Weight
+from tests.support.batches import make_batch
 from tests.support.offline import assert_compiles, every_card, rehearse_model
 
 
@@ -13,6 +21,33 @@ def latent_model(name, kv_cache_dtype="auto"):
 @every_card
 def test_deepseek_v2_lite(capability):
     assert_compiles(latent_model, capability, "deepseek-v2-lite")
+
+
+def other_attention():
+    """What DeepSeek-V2-Lite does not reach: wider and more heads, eight-bit rows, and grouped queries."""
+    with torch.device("cpu"):
+        batch, rope = make_batch([(70, 1)] * 5 + [(0, 40)], "cpu"), RopeConfig(64, 1e4, False).build("cpu")
+
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    def rows(width, parts, dtype):
+        return CacheRows(empty(64, width).to(dtype), torch.empty(64, parts) if dtype.itemsize == 1 else None)
+
+    for heads, nope, value, dtype in [(20, 192, 256, torch.bfloat16), (128, 128, 128, torch.float8_e4m3fn)]:
+        q, cache = empty(45, heads, nope + 64), rows(576, 2, dtype)
+        kv_up = Weight(empty(heads * (nope + value), 512), heads * (nope + value), 512)
+        q_latent = store_and_absorb(q, empty(45, 576), Norm(empty(512), 1e-6), rope, kv_up, cache, batch, 5)
+        absorbed_attention(q_latent, q[:5, :, nope:], cache, batch, 0.1)
+        expanded_attention(q, kv_up, cache, batch, 0.1, empty(45, heads, value))
+        rotate_and_store(empty(45, 15, 64), 9, rope, rows(384, 6, dtype), batch)
+        grouped_attention(empty(45, 9, 64), rows(384, 6, dtype), batch, 0.1)
+    absorbed_attention(q_latent, q[:5, :, nope:], rows(576, 2, torch.bfloat16), batch, 0.1)
+
+
+@every_card
+def test_other_attention(capability):
+    assert_compiles(other_attention, capability)
 
 
 @pytest.mark.slow

@@ -39,9 +39,6 @@ class MarkerSet:
         words = [marker for marker in set(markers) if len(marker) > 1]
         self._pattern = re.compile(f"({_prefix_tree(words)})" if words else "(?!)")
 
-    def occurs_in(self, text: str) -> bool:
-        return self._pattern.search(text) is not None
-
     def split(self, text: str) -> list[str]:
         """Text and markers in turn, text first."""
         return self._pattern.split(text)
