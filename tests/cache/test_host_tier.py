@@ -1,5 +1,7 @@
 """Prefixes that leave the device come back from the host."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,6 +86,7 @@ class Device:
         self._copy(orders.restores)
         for work, sequence in zip(step.plan.work, step.sequences, strict=True):
             self._compute(work, sequence, result)
+        self.slots |= {cut.snapshot: self.slots[cut.slot][: cut.length] for cut in orders.cuts}
         self._land(*arriving)
         self._copy(orders.saves)
         return result
@@ -158,9 +161,19 @@ requests = st.lists(
 )
 
 
+@mock.patch("latentserve.cache.manager.SHORT_SPAN", 4)
 @settings(max_examples=300)
 @given(capacities, requests, st.sampled_from([3, 8, 64]), st.booleans(), st.sampled_from([0, 3]))
 def test_every_step_finds_its_own_context(capacity, requests, budget, runs_ahead, drafts):
+    check_outputs(capacity, requests, budget, runs_ahead, drafts)
+
+
+def test_a_snapshot_that_is_replaced_before_it_is_written_does_not_reach_the_host():
+    capacity = Capacity(PAGE, 12, 2, 1, True, host_pages=8, host_snapshots=8, staged_pages=1)
+    check_outputs(capacity, [(0, 9, 1, 9), (1, 9, 1, 0), (2, 9, 1, 9), (1, 9, 1, 0)], 64, runs_ahead=False, drafts=0)
+
+
+def check_outputs(capacity, requests, budget, runs_ahead, drafts):
     config = {"method": "ngram", "num_speculative_tokens": drafts, "back_off": False} if drafts else None
     scheduler = new_scheduler(capacity, budget, runs_ahead, EngineOptions(speculative_config=config))
     device, in_flight, outputs, expected = Device(capacity), [], {}, {}
