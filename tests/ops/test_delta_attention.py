@@ -239,7 +239,6 @@ def launch_at_full_size():
     run("kernel", inputs, weights, unwritten_cache(2, 3, heads, width, "meta", half), batch)
 
 
-@pytest.mark.slow
 @every_card
 def test_compiles(capability):
     assert_compiles(launch_at_full_size, capability)

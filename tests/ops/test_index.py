@@ -5,12 +5,14 @@ import triton.language as tl
 
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops import index
+from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.dispatch import use_kernels
 from latentserve.ops.index import IndexQueries, LayerNorm, index_queries, index_scores, select_rows, store_index_keys
 from latentserve.ops.kernels.e4m3 import loadable, narrow, widen
 from latentserve.ops.top_k import visible_entries
 from tests.support.batches import make_batch, pages_needed
 from tests.support.kernels import DEVICE, ON_GPU, assert_close, padded, rand
+from tests.support.offline import assert_compiles, every_card
 from tests.support.sparse import any_card, empty_cache, listed, random_cache  # noqa: F401
 
 FP8 = torch.float8_e4m3fn
@@ -118,3 +120,16 @@ def test_selection_does_not_depend_on_the_scratch(kernels, monkeypatch, poisoned
         assert listed(select_rows(queries, keys, batch, 16)) == want
     assert len(sizes) == 4
     assert max(sizes) <= 2000
+
+
+def keys_and_queries():
+    with torch.device("cpu"):
+        batch, turns = make_batch([(70, 1)], "cpu"), RopeConfig(64, 1e4, False).build("cpu")
+    q, cache = torch.empty(1, 64, WIDTH).bfloat16(), CacheRows(torch.empty(64, WIDTH, dtype=FP8), torch.empty(64, 1))
+    store_index_keys(q[:, 0], LayerNorm(*torch.empty(2, WIDTH), 1e-6), turns, cache, batch)
+    index_queries(q, torch.empty(1, 64), 0.1, turns, 0, batch.positions, FP8)
+
+
+@every_card
+def test_keys_and_queries_compile(capability):
+    assert_compiles(keys_and_queries, capability)
