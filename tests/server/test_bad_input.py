@@ -53,6 +53,9 @@ def nested(depth):
         ({"logit_bias": {"x": 1}}, "logit_bias"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"best_of": 2}, "best_of is not supported"),
+        ({"logprob_token_ids": [3]}, "logprob_token_ids is not supported"),
+        ({"regex": "a"}, "Use structured_outputs"),
+        ({"separate_reasoning": False}, "separate_reasoning is not supported"),
         ({"guided_json": {"type": "object"}}, "Use structured_outputs"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
@@ -119,6 +122,7 @@ def test_unknown_routes_and_methods(server):
 
 def test_nulls_neutral_values_and_foreign_fields_pass(server):
     fields = {"n": None, "stop": "", "best_of": 1, "use_beam_search": False, "user": "me", "gateway_tag": 1}
+    fields |= {"separate_reasoning": True, "no_stop_trim": False, "verbosity": "medium"}
     assert server.http.post("/v1/completions", json={"prompt": "a", **fields}).status_code == 200
     assert server.log.count("'gateway_tag'") == 1 and "'user'" not in server.log
 

@@ -62,6 +62,8 @@ def test_every_other_family_calls_tools_with_no_flags(tmp_path, family, parser):
 def test_reasoning_can_be_switched_off_hidden_or_cut_short(scripted):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     assert both_ways(scripted, "2 <", extra=off, tools=TOOLS) == (None, "2 <", [], "stop")
+    assert both_ways(scripted, "a", extra={"thinking": {"type": "disabled"}}) == (None, "a", [], "stop")
+    assert both_ways(scripted, "a", extra={"thinking": {"type": "enabled"}}) == ("a", None, [], "stop")
     assert both_ways(scripted, "a</think>b", extra={"include_reasoning": False}) == (None, "b", [], "stop")
     assert both_ways(scripted, "#$%</think>b", max_tokens=2) == ("#$", None, [], "length")
 

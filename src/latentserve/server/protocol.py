@@ -1,6 +1,5 @@
 """Request bodies. Ranges are checked by `SamplingParams`, and messages and tools by `text.chat`."""
 
-import logging
 from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -9,35 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 
 from latentserve.errors import RequestError
 from latentserve.sampling_params import SamplingParams, StructuredOutputsParams
+from latentserve.server.extra_fields import check_extra
 from latentserve.server.settings import MAX_JSON_BRACKETS, MAX_JSON_DEPTH, MAX_N
-
-logger = logging.getLogger("latentserve")
-
-_USE_STRUCTURED = ((), "Use structured_outputs or response_format.")
-_USE_TOOLS = ((), "Use tools and tool_choice.")
-_LEAVE_OUT = "Leave it out."
-# Options of OpenAI or vLLM that would change the answer. name: (the values that change nothing, the remedy)
-_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "best_of": ((1,), "Use n, and choose by the logprobs."),
-    "use_beam_search": ((), "Use n."),
-    "length_penalty": ((1,), _LEAVE_OUT),
-    "suffix": ((), "Put the model's fill-in-the-middle markers in the prompt."),
-    "chat_template": ((), "Start the server with --chat-template."),
-    "truncate_prompt_tokens": ((), "Shorten the prompt; /tokenize counts its tokens."),
-    "allowed_token_ids": ((), "Use logit_bias or structured_outputs."),
-    "bad_words": ((), "Use logit_bias."),
-    "modalities": ((["text"],), "Only text is produced."),
-    "thinking_token_budget": ((), "Use max_tokens."),
-    **dict.fromkeys(("functions", "function_call"), _USE_TOOLS),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _USE_STRUCTURED),
-    **dict.fromkeys(("guided_whitespace_pattern", "structural_tag"), _USE_STRUCTURED),
-    **dict.fromkeys(("audio", "documents", "prompt_embeds", "mm_processor_kwargs", "priority"), ((), _LEAVE_OUT)),
-    **dict.fromkeys(("logits_processors", "kv_transfer_params", "vllm_xargs", "web_search_options"), ((), _LEAVE_OUT)),
-}
-# Notes for OpenAI's own books. They say nothing about the answer.
-_BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
-_MAX_NOTICES = 100
-_noticed: set[str] = set()
 
 
 class Body(BaseModel):
@@ -127,22 +99,31 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
 
+class Thinking(BaseModel):
+    """The switch of the makers' own APIs."""
+
+    model_config = ConfigDict(extra="forbid")
+    type: Literal["enabled", "disabled"]
+
+
 class TemplateFields(BaseModel):
     tools: SkipValidation[list[dict[str, Any]] | None] = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
+    thinking: Thinking | None = None
 
     def template_fields(self) -> dict[str, Any]:
         generation_prompt = self.add_generation_prompt
+        switch = {"thinking": self.thinking.type == "enabled"} if self.thinking else {}
         return {
             "tools": self.tools,
             "add_generation_prompt": not self.continue_final_message
             if generation_prompt is None
             else generation_prompt,
             "continue_final_message": self.continue_final_message,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": switch | (self.chat_template_kwargs or {}),
             "add_special_tokens": bool(self.add_special_tokens),
         }
 
@@ -183,7 +164,7 @@ def parse_body(kind: type[Parsed], raw: bytes) -> Parsed:
         param = ".".join(map(str, first["loc"]))[:200]
         raise RequestError(f"{param}: {first['msg']}.", param) from None
     for name, value in (body.model_extra or {}).items():
-        _check_extra(name, value)
+        check_extra(name, value)
     return body
 
 
@@ -206,14 +187,3 @@ def _load_json(raw: bytes) -> dict[str, Any]:
         if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
             return document
     raise too_deep
-
-
-def _check_extra(name: str, value: Any) -> None:
-    """Gateways add fields that neither OpenAI nor vLLM defines. vLLM lets those pass, and clients count on it."""
-    if name in _UNSUPPORTED:
-        neutral, remedy = _UNSUPPORTED[name]
-        if value and value not in neutral:
-            raise RequestError(f"{name} is not supported. {remedy}", name)
-    elif name not in _BOOKKEEPING and name[:80] not in _noticed and len(_noticed) < _MAX_NOTICES:
-        _noticed.add(name[:80])
-        logger.warning("Requests carry the field %r, which is not part of the API and has no effect.", name[:80])
