@@ -37,6 +37,14 @@ def first(results):
     return results[0].outputs[0]
 
 
+def test_arguments_of_vllm_pass_only_if_they_ask_for_nothing(llm):
+    assert first(llm.generate("a", GREEDY, lora_request=None)) == first(llm.generate("a", GREEDY))
+    assert llm.chat(HELLO, GREEDY, chat_template_content_format="auto", tokenization_kwargs=None)
+    for name, value in (("lora_request", object()), ("priority", [1]), ("use_tdqm", None)):
+        with pytest.raises(ValueError, match=f"{name} is not supported"):
+            llm.generate("a", GREEDY, **{name: value})
+
+
 def test_every_form_of_prompt_gives_the_same_result(llm):
     ids = llm.get_tokenizer().encode("Hello")
     forms = ["Hello", {"prompt": "Hello"}, {"prompt_token_ids": ids}, {"prompt_token_ids": np.array(ids)}, ids]

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from latentserve.engine.model_text import TextOptions
-from latentserve.errors import ConfigError
+from latentserve.errors import ConfigError, RequestError
 from latentserve.options import EngineOptions
 
 logger = logging.getLogger("latentserve")
@@ -25,6 +25,15 @@ UNNEEDED = {
     "swap_space": "preempted sequences are computed again, not swapped",
     "tokenizer_mode": "the tokenizer and the chat format follow from the model",
 }
+# Arguments of vLLM's `generate` and `chat`, which evaluation harnesses pass even when they do not use them.
+_UNUSED_ARGUMENTS = dict.fromkeys(("lora_request", "priority", "tokenization_kwargs", "mm_processor_kwargs"))
+_UNUSED_ARGUMENTS |= {"chat_template_content_format": "auto"}
+
+
+def check_unused(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _UNUSED_ARGUMENTS or value != _UNUSED_ARGUMENTS[name]:
+            raise RequestError(f"The argument {name} is not supported. Leave it out.", name)
 
 
 def notice(shown_name: str, name: str) -> None:

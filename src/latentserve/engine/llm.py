@@ -12,8 +12,9 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from latentserve.engine.choice import Choice
+from latentserve.engine.collector import rare_collections
 from latentserve.engine.frontend import Frontend, Prompt
-from latentserve.engine.keywords import sort_keywords
+from latentserve.engine.keywords import check_unused, sort_keywords
 from latentserve.engine.model_text import ModelText
 from latentserve.engine.outputs import RequestOutput, completion_output, prompt_logprobs
 from latentserve.engine.tokenizer_view import TokenizerView
@@ -53,9 +54,15 @@ class LLM:
             self._close()
 
     def generate(
-        self, prompts: PromptSource | Sequence[PromptSource], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptSource | Sequence[PromptSource],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **unused: Any,
     ) -> list[RequestOutput]:
         """One result a prompt, in order. If any prompt or parameter is bad, nothing runs."""
+        check_unused(unused)
         alone = isinstance(prompts, str | dict) or not hasattr(prompts, "__iter__")
         sources: list[Any] = [prompts] if alone else list(prompts)
         if sources and isinstance(sources[0], int):
@@ -74,10 +81,12 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        **unused: Any,
     ) -> list[RequestOutput]:
         """One result a conversation. The text is the model's own: reasoning and tool calls are not split off."""
         from latentserve.text.chat import ChatRequest
 
+        check_unused(unused)
         batched = isinstance(messages, list) and messages and isinstance(messages[0], list)
         conversations: list[Any] = messages if batched else [messages]
         params = self._params_for(len(conversations), sampling_params)
@@ -130,6 +139,7 @@ class LLM:
         running = {choice.request.id: choice for group in groups for choice in group}
         with (
             self._open_engine(),
+            rare_collections(),
             _held_interrupt() as raise_interrupt,
             tqdm(total=len(running), desc="Generating", unit="sequence", disable=not use_tqdm) as progress,
         ):

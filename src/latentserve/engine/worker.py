@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
+from latentserve.engine.collector import rare_collections
 from latentserve.engine.logs import show_logs
 from latentserve.engine.wire import Command, FrameReader, Report, frame
 from latentserve.errors import LatentserveError
@@ -59,6 +60,7 @@ def _obey(core: "Core", command: Command) -> None:
         core.reset_prefix_cache()
 
 
+@rare_collections()
 def _serve(core: "Core", channel: socket.socket) -> None:
     reader, stats_due = FrameReader(Command), 0.0
     while True:

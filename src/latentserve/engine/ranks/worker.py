@@ -15,6 +15,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from latentserve.engine.collector import rare_collections
 from latentserve.engine.ranks.process import store_host
 from latentserve.engine.ranks.protocol import HEARTBEAT_SECONDS, Order, Ready, Reply
 from latentserve.engine.wire import FrameReader, frame
@@ -97,6 +98,7 @@ def obey(executor: "LocalExecutor", order: Order) -> "Reply | Pending | None":
     return None
 
 
+@rare_collections()
 def _serve(driver: Driver, executor: "LocalExecutor") -> None:
     gc.freeze()  # a full collection over torch and the model would stall a step, and with it every rank
     replies: SimpleQueue[Reply | Pending] = SimpleQueue()
