@@ -1,6 +1,6 @@
-"""Draw the README's chart from the lines that `workloads.py` printed for both engines.
+"""Draw the README's chart from the lines that `workloads.py` printed for both engines: a file for each model.
 
-python benchmarks/chart.py benchmarks/deepseek-v2-lite.jsonl > docs/speed.svg
+python benchmarks/chart.py benchmarks/*.jsonl > docs/speed.svg
 """
 
 import json
@@ -29,22 +29,28 @@ def bar(row: int, ours: dict, theirs: dict) -> list[str]:
     ]
 
 
-def main(path: str) -> None:
+def panel(path: str) -> tuple[list[str], int]:
+    """One model's bars, and their height."""
     lines = [json.loads(line) for line in Path(path).read_text().splitlines()]
     peer = {line["workload"]: line for line in lines if line["engine"] == "vllm" and line["workload"] != "start"}
     ours = [line for line in lines if line["engine"] == "latentserve" and line["workload"] in peer]
     height, mark = TOP + len(ours) * ROW + 8, LEFT + SCALE
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="13">',
-        '<rect width="100%" height="100%" fill="white"/>',
+    return [
         text(14, 24, f"Speed relative to vLLM: {ours[0]['model']}, random weights", 'font-size="16"'),
         *(part for row, line in enumerate(ours) for part in bar(row, line, peer[line["workload"]])),
         f'<path d="M{mark} {TOP - 8}V{height - 6}" stroke="#e07b00" stroke-width="2"/>',
         text(mark, TOP - 13, "vLLM", 'text-anchor="middle" fill="#b06000"'),
-        "</svg>",
-    ]
-    print("\n".join(parts))
+    ], height
+
+
+def main(paths: list[str]) -> None:
+    parts, top = [], 0
+    for drawn, height in map(panel, paths):
+        parts += [f'<g transform="translate(0 {top})">', *drawn, "</g>"]
+        top += height
+    print(f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {top}" font-family="sans-serif" font-size="13">')
+    print('<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>", sep="\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

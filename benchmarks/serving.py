@@ -155,7 +155,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         vocab_size, began = write_model(args.model, Path(folder)), time.perf_counter()
         with server(Path(folder), flags) as port:
-            report("start", {"seconds": time.perf_counter() - began})
+            listening_at = time.perf_counter()
+            Client(port, vocab_size).best(1, requests=1, prompt=128, new=1)
+            report("start", {"seconds": listening_at - began, "seconds_to_first_token": time.perf_counter() - began})
             for name in args.only:
                 report(name, Client(port, vocab_size).measure(name, args.repeats))
 
