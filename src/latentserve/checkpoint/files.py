@@ -50,18 +50,21 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def find_folder(options: EngineOptions, weights: bool = False) -> Path:
-    """The local folder of the model. A hub model is downloaded first, its weights only on request."""
+def find_folder(options: EngineOptions) -> Path:
+    """The local folder of the model. A hub model's small files are downloaded first."""
     folder = Path(options.model).expanduser()
     if not folder.is_dir():
         if folder.exists() or options.model.startswith(("/", ".", "~")):
             raise ConfigError(f"{options.model} is not a folder. Name a model's folder or a Hugging Face model.")
         folder = _download(options, _SMALL_FILES)
-        if weights:
-            folder = _download(options, weight_files(folder))
     if not (folder / "config.json").exists():
         raise ConfigError(f"{options.model} has no config.json. Name a model in the Hugging Face layout.")
     return folder
+
+
+def with_weights(options: EngineOptions, folder: Path) -> Path:
+    """The folder that `find_folder` gave, once it holds a hub model's weights too."""
+    return folder if Path(options.model).expanduser().is_dir() else _download(options, weight_files(folder))
 
 
 def _download(options: EngineOptions, patterns: list[str]) -> Path:

@@ -33,7 +33,7 @@ class ModelText:
     """Loaded before the weights, so that a missing file is reported in seconds."""
 
     def __init__(self, options: EngineOptions, text_options: TextOptions) -> None:
-        self._folder = find_folder(options, weights=False)
+        self._folder = find_folder(options)
         self._overrides = options.hf_overrides
         self._options = text_options
         self.tokenizer = None if options.skip_tokenizer_init else load_tokenizer(self._folder)

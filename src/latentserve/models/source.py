@@ -2,7 +2,7 @@
 
 import torch
 
-from latentserve.checkpoint.files import find_folder
+from latentserve.checkpoint.files import find_folder, with_weights
 from latentserve.checkpoint.loader import Loader
 from latentserve.checkpoint.shards import read_headers
 from latentserve.layers.builder import Builder
@@ -24,7 +24,7 @@ class ModelSource:
         self.scheme = read_scheme(self.raw, options.quantization)
         self._headers = None
         if options.load_format != "dummy":
-            self.folder = find_folder(options, weights=True)
+            self.folder = with_weights(options, self.folder)
             headers = text_tensors(read_headers(self.folder))
             self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
 
