@@ -7,7 +7,6 @@ from latentserve.errors import RequestError
 
 logger = logging.getLogger("latentserve")
 
-_LEAVE_OUT = "Leave it out."
 # Options of OpenAI, vLLM or SGLang that would change the answer, by their remedy.
 _UNSUPPORTED = {
     "Use n, and choose by the logprobs.": "best_of use_beam_search",
@@ -27,7 +26,7 @@ _UNSUPPORTED = {
     "Use logprobs.": "logprob_token_ids return_flat_raw_output_top_logprobs sampling_logprobs_mode",
     "Send token ids as the prompt of /v1/completions.": "input_ids",
     "Reasoning always has its own field.": "separate_reasoning",
-    _LEAVE_OUT: "length_penalty verbosity moderation web_search_options documents prompt_embeds priority task "
+    "Leave it out.": "length_penalty verbosity moderation web_search_options documents prompt_embeds priority task "
     "mm_processor_kwargs logits_processors custom_logit_processor custom_params vllm_xargs watermark lora_path "
     "kv_transfer_params ec_transfer_params session_params return_hidden_states return_routed_experts "
     "return_token_offsets return_prompt_text return_assistant_tokens_mask return_meta_info return_sampling_mask "
@@ -52,7 +51,8 @@ _noticed: set[str] = set()
 def check_extra(name: str, value: Any) -> None:
     """Gateways add fields that no API defines. vLLM lets those pass, and clients count on it."""
     if name in _REMEDIES:
-        if value != _NEUTRAL[name] if name in _NEUTRAL else value:
+        is_neutral = value == _NEUTRAL[name] if name in _NEUTRAL else not value
+        if not is_neutral:
             raise RequestError(f"{name} is not supported. {_REMEDIES[name]}", name)
     elif name not in _BOOKKEEPING and name[:80] not in _noticed and len(_noticed) < _MAX_NOTICES:
         _noticed.add(name[:80])
