@@ -33,9 +33,7 @@ def make_call(sequences: int, length: int, device: str = "cuda") -> Callable[[],
     step = StepInputs([Work(slot, CACHED, [0] * length, False) for slot in range(sequences)])
     packed = torch.from_numpy(step.pack(step.shape)).to(device)
     with use_kernels(False):
-        batch = unpack(
-            packed, step.shape, step.long_spans, CACHED + length, zeros(sequences), zeros(sequences, 256), 64
-        )
+        batch = unpack(packed, step.shape, step.outline, zeros(sequences), zeros(sequences, 256), 64)
     inputs = DeltaInputs(draw(tokens, 3, HEADS, WIDTH), draw(tokens, 2, HEADS, WIDTH), draw(tokens, HEADS))
     small = [draw(*shape, dtype=torch.float32) for shape in [*[(channels, TAPS)] * 3, (HEADS,), (channels,)]]
     weights, out = DeltaWeights(*small, Norm(draw(WIDTH), 1e-5)), draw(tokens, HEADS, WIDTH)

@@ -37,7 +37,7 @@ def attention(tokens: int, context: int, decode: bool) -> Call:
 def last_tokens(tokens: int, context: int) -> Batch:
     step = StepInputs([Work(0, context - tokens, [0] * tokens, False)])
     packed, pages = torch.tensor(step.pack(step.shape)), torch.randperm(context // PAGE).int()[None]
-    return unpack(packed, step.shape, step.long_spans, context, pages[0], pages, PAGE)
+    return unpack(packed, step.shape, step.outline, pages[0], pages, PAGE)
 
 
 def scoring(tokens: int, context: int) -> Call:

@@ -1,5 +1,7 @@
 """Prefixes that leave the device come back from the host."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,6 +86,7 @@ class Device:
         self._copy(orders.restores)
         for work, sequence in zip(step.plan.work, step.sequences, strict=True):
             self._compute(work, sequence, result)
+        self.slots |= {cut.snapshot: self.slots[cut.slot][: cut.length] for cut in orders.cuts}
         self._land(*arriving)
         self._copy(orders.saves)
         return result
@@ -158,6 +161,7 @@ requests = st.lists(
 )
 
 
+@mock.patch("latentserve.cache.manager.SHORT_SPAN", 4)
 @settings(max_examples=300)
 @given(capacities, requests, st.sampled_from([3, 8, 64]), st.booleans(), st.sampled_from([0, 3]))
 def test_every_step_finds_its_own_context(capacity, requests, budget, runs_ahead, drafts):

@@ -216,10 +216,10 @@ def test_preemption(checkpoint, runs_ahead):
 def test_rejected_drafts_leave_no_trace(checkpoint, runs_ahead):
     speculation = {"method": "ngram", "num_speculative_tokens": 6, "back_off": False}
     llm = checkpoint.llm(speculative_config=speculation, async_scheduling=runs_ahead, max_num_batched_tokens=60)
-    prompts = random_prompts(7, 100, vocab=2)
-    for cached in (0, 64):  # the snapshot is taken after a short span, whose last tokens are not yet in the state
+    prompts = random_prompts(7, 66, 100, vocab=2)
+    for cached in (0, 64):  # one snapshot is taken after a short span, whose last tokens are not yet in the state
         results = generate(llm, prompts, max_tokens=24, temperature=1, seed=cached, logit_bias={0: 100, 1: 100})
-        assert results[1].num_cached_tokens == cached
+        assert [result.num_cached_tokens for result in results] == [0, cached, cached]
         for result in results:
             expected = checkpoint.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids])
             assert errors(result, expected).max() < 1e-3

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
+from latentserve.ops.batch import Cut
+from latentserve.ops.delta_attention import (
+    TAPS,
+    DeltaCache,
+    DeltaInputs,
+    DeltaWeights,
+    chunked_delta,
+    chunked_delta_with_cuts,
+    recurrent_delta,
+)
+from latentserve.ops.dispatch import use_kernels
 from tests.support.batches import make_batch
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand, random_norm
 from tests.support.offline import assert_compiles, every_card
@@ -85,6 +95,35 @@ def assert_kernels_match(batch, inputs, weights, cache, tolerance=TOLERANCE):
 def test_kernels_match_the_recurrence(spans, padding, drafts):
     batch = make_batch(spans, DEVICE, padding=padding)
     assert_kernels_match(batch, random_inputs(len(batch.positions)), random_weights(), used_cache(batch, drafts))
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("kernels", [False, True], ids=["reference", "kernel"])
+def test_a_cut_changes_no_result_and_leaves_what_a_step_that_ended_there_would(kernels, drafts):
+    """One token before a cut, one token after it, and a span without one."""
+    batch = make_batch([(7, 1), (63, 20), (0, 17), (30, 99)], DEVICE)
+    _, first, _, last = batch.host_spans()
+    inputs, weights = random_inputs(137), random_weights()
+    cache = DeltaCache(*(torch.cat([tensor, tensor[-1:]]) for tensor in used_cache(batch, drafts)))
+    uncut = DeltaCache(*(tensor.clone() for tensor in cache))
+    batch.cuts = [Cut(last.slot, 128, 4), Cut(first.slot, 64, 5)]
+    for before, _, snapshot in batch.cut_spans():
+        for tensor in uncut:
+            tensor[snapshot] = tensor[before.slot]
+        alone = DeltaCache(*(tensor[snapshot:] for tensor in uncut))
+        shorter = make_batch([(before.start, before.length)], DEVICE)
+        shorter.long_spans, part = shorter.host_spans(), DeltaInputs(*(each[before.rows] for each in inputs))
+        chunked_delta.reference(part, weights, alone, shorter, torch.empty_like(part.qkv[:, 0]))
+    expected = run("reference", inputs, weights, uncut, batch)
+
+    out = torch.empty_like(expected)
+    with use_kernels(kernels):
+        recurrent_delta(inputs, weights, cache, batch, out)
+        chunked_delta_with_cuts(inputs, weights, cache, batch, out)
+    assert_close(out, expected, TOLERANCE)
+    assert_close(cache.state, uncut.state, TOLERANCE)
+    assert torch.equal(cache.recent.nan_to_num(), uncut.recent.nan_to_num())
+    assert torch.equal(cache.settled, uncut.settled) or not drafts
 
 
 def test_more_padding_tokens_than_spans():

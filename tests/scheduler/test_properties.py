@@ -3,6 +3,7 @@
 import random
 import time
 from collections import deque
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +14,7 @@ from latentserve.messages import CoreRequest, Sampling
 from latentserve.runner.plan import LAST_DRAWN, StepResult
 from latentserve.scheduler.scheduler import Scheduler
 
-PAGE, STOP = 4, 0
+PAGE, STOP, SHORT_SPAN = 4, 0, 2
 
 
 def next_token(context):
@@ -38,9 +39,14 @@ class Device:
             for row, token in zip(rows[work.start :], work.token_ids, strict=True):
                 self.rows[row] = context = (*context, self.last[work.slot] if token == LAST_DRAWN else token)
             self.slots[work.slot] = context
+            cuts = [cut for cut in plan.orders.cuts if cut.slot == work.slot]
+            assert len(cuts) <= (len(work.token_ids) > SHORT_SPAN)
+            assert all(work.start < cut.length < len(context) for cut in cuts)
+            self.slots |= {cut.snapshot: context[: cut.length] for cut in cuts}
             if work.draws:
                 self.last[work.slot] = next_token(context)
                 result.token_ids[work.slot] = [self.last[work.slot]]
+        assert len({cut.snapshot for cut in plan.orders.cuts}) == len(plan.orders.cuts)
         self.copy(plan.orders.saves)
         return result
 
@@ -56,6 +62,7 @@ def expected_output(request):
     return output
 
 
+@mock.patch("latentserve.cache.manager.SHORT_SPAN", SHORT_SPAN)
 @settings(max_examples=300)
 @given(
     seed=st.integers(0, 2**32),

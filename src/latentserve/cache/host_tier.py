@@ -137,6 +137,5 @@ class TieredCacheManager(CacheManager):
             self._offload.stashes.pages.append((page, place))
 
     def _stash_snapshot(self, key: bytes, snapshot: int) -> None:
-        unwritten = any(snapshot == target for _, target in self._orders.saves)  # until this very step ends
-        if not unwritten and (place := self._host_snapshots.stash(key)) is not None:
+        if snapshot not in self._snapshots.unwritten and (place := self._host_snapshots.stash(key)) is not None:
             self._offload.stashes.snapshots.append((snapshot, place))

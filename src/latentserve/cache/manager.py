@@ -10,6 +10,7 @@ from latentserve.cache.capacity import Capacity
 from latentserve.cache.pages import PagePool
 from latentserve.cache.prefix import PrefixKeys
 from latentserve.cache.snapshots import SnapshotPool
+from latentserve.ops.batch import SHORT_SPAN, Cut
 
 # A long prompt leaves snapshots this far apart, for later prompts that share only its beginning.
 SNAPSHOT_INTERVAL = 8192
@@ -36,6 +37,7 @@ class CacheOrders:
 
     page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page; no entry twice
     restores: list[tuple[int, int]] = field(default_factory=list)  # snapshot to slot, before the step
+    cuts: list[Cut] = field(default_factory=list)  # slot to snapshot, during it; nothing else writes that one before
     saves: list[tuple[int, int]] = field(default_factory=list)  # slot to snapshot, after it
     offload: Offload | None = None
 
@@ -47,7 +49,7 @@ class Lease:
     keys: PrefixKeys
     slot: int
     cached_length: int  # tokens that it was admitted with
-    snapshot_stops: list[int]  # lengths at which a chunk must end and a snapshot is taken, descending
+    snapshot_stops: list[int]  # lengths at which a snapshot is still to be taken, descending
     pages: list[int] = field(default_factory=list)
     published: int = 0  # leading pages that have been offered to the prefix cache
 
@@ -90,9 +92,13 @@ class CacheManager:
             self._orders.restores.append((self._snapshots.use(keys[len(hit) - 1]), lease.slot))
         return lease
 
-    def next_stop(self, lease: Lease, end: int) -> int:
-        """The furthest that a chunk meant to reach `end` may go."""
-        return min(end, lease.snapshot_stops[-1]) if lease.snapshot_stops else end
+    def next_stop(self, lease: Lease, start: int, end: int) -> int:
+        """The furthest that a chunk meant to reach `end` may go. A long span may pass one snapshot on its way."""
+        stops = lease.snapshot_stops
+        if not stops or stops[-1] >= end:
+            return end
+        end = min(end, stops[-2]) if len(stops) > 1 else end
+        return end if end - start > SHORT_SPAN else stops[-1]
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Hold pages for `length` tokens, if there are enough."""
@@ -112,10 +118,15 @@ class CacheManager:
         for index in self._unpublished(lease, length):
             self._pages.publish(lease.pages[index], lease.keys[index])
             lease.published += 1
-        if lease.snapshot_stops and lease.snapshot_stops[-1] == length:
-            key = lease.keys[lease.snapshot_stops.pop() // self.page_size - 1]
-            if key not in self._snapshots:
+        while lease.snapshot_stops and lease.snapshot_stops[-1] <= length:
+            stop = lease.snapshot_stops.pop()
+            key = lease.keys[stop // self.page_size - 1]
+            if key in self._snapshots:
+                continue
+            if stop == length:
                 self._orders.saves.append((lease.slot, self._snapshots.allocate(key)))
+            elif not self._snapshots.would_replace_unwritten:  # whose own write could come later, and win
+                self._orders.cuts.append(Cut(lease.slot, stop, self._snapshots.allocate(key)))
 
     def release(self, lease: Lease) -> None:
         for page in reversed(lease.pages):  # the end of a prefix is evicted before its beginning
@@ -126,6 +137,7 @@ class CacheManager:
         """Closes the step being planned."""
         orders, self._orders = self._orders, CacheOrders()
         self._upcoming.clear()
+        self._snapshots.unwritten.clear()
         return orders
 
     def reset_prefix_cache(self) -> None:

@@ -11,9 +11,14 @@ class SnapshotPool:
         self.on_evict: Callable[[bytes, int], None] | None = None  # is told the key and the snapshot
         self._ids = ids
         self._id_of: OrderedDict[bytes, int] = OrderedDict()
+        self.unwritten: set[int] = set()  # allocated for the step being planned, which is yet to fill them
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._id_of
+
+    @property
+    def would_replace_unwritten(self) -> bool:
+        return len(self._id_of) == len(self._ids) and next(iter(self._id_of.values())) in self.unwritten
 
     def use(self, key: bytes) -> int:
         self._id_of.move_to_end(key)
@@ -27,6 +32,7 @@ class SnapshotPool:
             if self.on_evict:
                 self.on_evict(evicted, id)
         self._id_of[key] = id
+        self.unwritten.add(id)
         return id
 
     def forget_all(self) -> None:

@@ -12,7 +12,15 @@ from latentserve.checkpoint.loader import Draw, normal
 from latentserve.errors import ConfigError
 from latentserve.layers.builder import Builder
 from latentserve.ops.batch import Batch
-from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
+from latentserve.ops.delta_attention import (
+    TAPS,
+    DeltaCache,
+    DeltaInputs,
+    DeltaWeights,
+    chunked_delta,
+    chunked_delta_with_cuts,
+    recurrent_delta,
+)
 from latentserve.ops.linear import grouped_linear, linear
 from latentserve.ops.norm import Norm
 
@@ -64,7 +72,9 @@ class DeltaAttention:
         out = x.new_empty(len(x), heads, width)
         if batch.num_short_tokens:
             recurrent_delta(inputs, self.weights, slots, batch, out)
-        if batch.long_spans:
+        if batch.cuts:
+            chunked_delta_with_cuts(inputs, self.weights, slots, batch, out)
+        elif batch.long_spans:
             chunked_delta(inputs, self.weights, slots, batch, out)
         return self.group.all_reduce(linear(out.flatten(1), self.out, residual=self.group.on_first(x)))
 

@@ -1,6 +1,6 @@
 """A step's tokens, as layers and operations see them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +34,17 @@ class Span(NamedTuple):
         return slice(self.row, self.row + self.length)
 
 
+class Cut(NamedTuple):
+    """A snapshot that is taken within a long span, so that the step need not end there.
+
+    It begins as a copy of the slot before the step. Each layer brings its own part of it up to `length` tokens.
+    """
+
+    slot: int
+    length: int
+    snapshot: int  # addressed like a slot
+
+
 @dataclass
 class Batch:
     """A flat run of tokens from many sequences: the short spans first, then the long ones.
@@ -53,6 +64,7 @@ class Batch:
     num_short_tokens: int
     long_spans: list[Span]
     max_context: int  # no span ends past this; in a graph it is `max_model_len`
+    cuts: Sequence[Cut] = ()  # at most one in a span
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -60,6 +72,15 @@ class Batch:
         if key not in self._memo:
             self._memo[key] = make()
         return self._memo[key]
+
+    def cut_spans(self) -> list[tuple[Span, Span, int]]:
+        """For each cut: the part of its span before it, the part after it, and its snapshot."""
+        by_slot, parts = {span.slot: span for span in self.long_spans}, []
+        for slot, length, snapshot in self.cuts:
+            span = by_slot[slot]
+            before = span._replace(length=length - span.start)
+            parts.append((before, Span(slot, length, span.end - length, span.row + before.length), snapshot))
+        return parts
 
     def host_spans(self) -> list[Span]:
         """All real spans. This waits for the device, so only references may call it."""

@@ -11,6 +11,7 @@ Rollback goes by position. The last tokens of a short span may be drafts, so the
 updates wait in a ring. The slot's next span folds in those that lie before its own start.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.ops.batch import Batch, Span
-from latentserve.ops.dispatch import Operation
+from latentserve.ops.dispatch import Operation, to_device
 from latentserve.ops.norm import Norm, rms_norm
 
 TAPS = 4  # of the convolutions
@@ -63,9 +64,33 @@ def recurrent_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCach
 
 @Operation
 def chunked_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, batch: Batch, out: Tensor) -> None:
-    """Fill the long spans' rows of out. They hold no drafts."""
+    """Fill the long spans' rows of out. They hold no drafts, and may be of any length."""
     for span in batch.long_spans:
         out[span.rows] = _run_span(inputs, weights, cache, span, span.end)
+
+
+def chunked_delta_with_cuts(
+    inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, batch: Batch, out: Tensor
+) -> None:
+    """The long spans up to their cuts; a copy of those slots to their snapshots; and then the rest."""
+    before, slots, snapshots, after = batch.once(chunked_delta_with_cuts, lambda: _split_at_cuts(batch))
+    chunked_delta(inputs, weights, cache, before, out)
+    for tensor in cache if cache.drafts else (cache.state, cache.recent):
+        tensor.index_copy_(0, snapshots, tensor.index_select(0, slots))
+    chunked_delta(inputs, weights, cache, after, out)
+
+
+def _split_at_cuts(batch: Batch) -> tuple[Batch, Tensor, Tensor, Batch]:
+    def only(spans: list[Span]) -> Batch:
+        table = to_device(spans, batch.spans.device)
+        return replace(batch, spans=table, long_spans=spans, num_short_spans=0, cuts=(), _memo={})
+
+    parts = batch.cut_spans()
+    shortened = {before.slot: before for before, _, _ in parts}
+    ids = [list(shortened), [snapshot for _, _, snapshot in parts]]
+    slots, snapshots = to_device(ids, batch.spans.device, torch.int64)
+    firsts = [shortened.get(span.slot, span) for span in batch.long_spans]
+    return only(firsts), slots, snapshots, only([after for _, after, _ in parts])
 
 
 def _run_span(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, span: Span, settled: int) -> Tensor:

@@ -84,12 +84,16 @@ def long_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tuple
 
 
 def keep_last_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
-    """Write as many as fit of each long span's last rows, out of [tokens, width], to the ring."""
+    """Write as many as fit of each long span's last rows, out of [tokens, width], to the ring.
+
+    A cut's snapshot gets the last rows before the cut.
+    """
     capacity = ring.shape[1]
 
     def plan() -> tuple[Tensor, Tensor]:
         sources, targets = [], []
-        for span in batch.long_spans:
+        to_snapshots = [before._replace(slot=snapshot) for before, _, snapshot in batch.cut_spans()]
+        for span in batch.long_spans + to_snapshots:
             kept = np.arange(max(span.length - capacity, 0), span.length)
             sources.append(span.row + kept)
             targets.append(span.slot * capacity + (span.start + kept) % capacity)

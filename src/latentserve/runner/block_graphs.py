@@ -15,7 +15,7 @@ from latentserve.layers.mixture import Mixture
 from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch
 from latentserve.ops.dispatch import use_kernels
-from latentserve.runner.inputs import Shape, StepInputs, unpack
+from latentserve.runner.inputs import Outline, Shape, StepInputs, unpack
 from latentserve.runner.recording import recording
 
 _SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the device is the slower one
@@ -53,7 +53,8 @@ def capture_mixtures(decoder: Decoder, token_budget: int) -> None:
     like = next(iter(mixtures.values())).norm.weight
     rows, shape = like.new_zeros(sizes[-1], len(like)), Shape(sizes[-1], 1)
     table = like.new_zeros(1, 1, dtype=torch.int32)
-    padding = unpack(torch.from_numpy(StepInputs([]).pack(shape)).to(like.device), shape, [], 1, table[0], table, 1)
+    packed = torch.from_numpy(StepInputs([]).pack(shape)).to(like.device)
+    padding = unpack(packed, shape, Outline(1), table[0], table, 1)
     replayed = {index: _ReplayedMixture(mixture, rows, padding.token_slots) for index, mixture in mixtures.items()}
     with use_kernels(), recording() as record:
         for size in reversed(sizes):

@@ -1,11 +1,12 @@
 """A step's numbers, packed so that one copy takes them to the device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from latentserve.ops.batch import SHORT_SPAN, Batch, Span, locate_tokens
+from latentserve.ops.batch import SHORT_SPAN, Batch, Cut, Span, locate_tokens
 from latentserve.runner.plan import Work
 
 
@@ -30,10 +31,19 @@ class Draws(NamedTuple):
     positions: Tensor
 
 
+class Outline(NamedTuple):
+    """What layers learn of a step from the host. A graph knows only the longest context that there can be."""
+
+    max_context: int
+    long_spans: Sequence[Span] = ()
+    cuts: Sequence[Cut] = ()
+
+
 class StepInputs:
     """Lays a step's work out in rows, short spans first."""
 
-    def __init__(self, work: list[Work]) -> None:
+    def __init__(self, work: list[Work], cuts: Sequence[Cut] = ()) -> None:
+        self._cuts = cuts
         self.work = sorted(work, key=lambda each: len(each.token_ids) > SHORT_SPAN)
         self.drawing = [each for each in self.work if each.draws]
         self.spans: list[Span] = []
@@ -45,8 +55,8 @@ class StepInputs:
         self.shape = Shape(tokens, len(self.spans))
 
     @property
-    def max_context(self) -> int:
-        return max((span.end for span in self.spans), default=1)
+    def outline(self) -> Outline:
+        return Outline(max((span.end for span in self.spans), default=1), self.long_spans, self._cuts)
 
     def pack(self, shape: Shape) -> np.ndarray:
         sections = shape.sections()
@@ -69,14 +79,9 @@ class StepInputs:
 
 
 def unpack(
-    packed: Tensor,
-    shape: Shape,
-    long_spans: list[Span],
-    max_context: int,
-    last_tokens: Tensor,
-    page_table: Tensor,
-    page_size: int,
+    packed: Tensor, shape: Shape, outline: Outline, last_tokens: Tensor, page_table: Tensor, page_size: int
 ) -> Batch:
+    long_spans = list(outline.long_spans)
     token_ids, positions, slots, spans = (packed[section] for section in shape.sections()[:4])
     token_ids, cache_rows = locate_tokens(token_ids, positions, slots, last_tokens, page_table, page_size)
     return Batch(
@@ -90,5 +95,6 @@ def unpack(
         num_short_spans=shape.spans - len(long_spans),
         num_short_tokens=long_spans[0].row if long_spans else shape.tokens,
         long_spans=long_spans,
-        max_context=max_context,
+        max_context=outline.max_context,
+        cuts=outline.cuts,
     )

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.models.drafters import Drafter
-from latentserve.ops.batch import Span, embed
+from latentserve.ops.batch import embed
 from latentserve.ops.dispatch import to_device
 from latentserve.ops.drafts import Frontier, resume
 from latentserve.ops.sampling import SamplerState, draw
 from latentserve.runner.graphs import Graph, Loaded, capture, load
-from latentserve.runner.inputs import Shape, StepInputs, unpack
+from latentserve.runner.inputs import Outline, Shape, StepInputs, unpack
 from latentserve.runner.plan import LAST_DRAWN, Work
 
 
@@ -39,7 +39,7 @@ class Proposer:
 
     def capture_graphs(self, targets: list[Graph], max_length: int) -> None:
         def forward(packed: Tensor, shape: Shape) -> Tensor:
-            return self._forward(self._states[: shape.tokens], packed, shape, [], max_length)
+            return self._forward(self._states[: shape.tokens], packed, shape, Outline(max_length))
 
         self._states = torch.zeros_like(self._network.start(targets[-1].hidden))
         self._graphs = capture([graph.shape for graph in targets], forward, self._device)
@@ -94,12 +94,12 @@ class Proposer:
 
     def _run(self, step: Loaded, states: Tensor) -> Tensor:
         if step.graph is None:
-            return self._forward(states, step.packed, step.shape, step.inputs.long_spans, step.inputs.max_context)
+            return self._forward(states, step.packed, step.shape, step.inputs.outline)
         if self._lookahead:
             self._states[: len(states)] = states
         step.graph.graph.replay()
         return step.graph.hidden
 
-    def _forward(self, states: Tensor, packed: Tensor, shape: Shape, long_spans: list[Span], context: int) -> Tensor:
+    def _forward(self, states: Tensor, packed: Tensor, shape: Shape, outline: Outline) -> Tensor:
         tables = self._sampler.last_tokens, self._page_table, self._cache.page_size
-        return self._network.forward(states, unpack(packed, shape, long_spans, context, *tables), self._cache)
+        return self._network.forward(states, unpack(packed, shape, outline, *tables), self._cache)

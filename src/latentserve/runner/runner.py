@@ -12,10 +12,10 @@ from latentserve.cache.host_memory import HostMemory
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.models.decoder import Decoder
-from latentserve.ops.batch import Batch, Span, embed
+from latentserve.ops.batch import Batch, embed
 from latentserve.ops.dispatch import to_device, use_kernels
 from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load
-from latentserve.runner.inputs import Draws, Shape, StepInputs, unpack
+from latentserve.runner.inputs import Draws, Outline, Shape, StepInputs, unpack
 from latentserve.runner.plan import MOST_VERIFIED, Plan, StepResult, Work
 from latentserve.runner.sampler import Masks, Sampler
 from latentserve.runner.scores import PendingScores, to_host
@@ -86,7 +86,7 @@ class Runner:
 
     def capture_graphs(self, shapes: list[Shape]) -> None:
         def forward(packed: Tensor, shape: Shape) -> Tensor:
-            return self.decoder.forward(self._batch(packed, shape, [], self.max_length), self.cache)
+            return self.decoder.forward(self._batch(packed, shape, Outline(self.max_length)), self.cache)
 
         with self._computing():
             self.graphs = capture(shapes, forward, self.device)
@@ -94,7 +94,7 @@ class Runner:
     def forward(self, plan: Plan) -> None:
         with self._computing():
             self._prepare(plan)
-            step = load(StepInputs(plan.work), self.graphs, self.device, plan.peer_tokens)
+            step = load(StepInputs(plan.work, plan.orders.cuts), self.graphs, self.device, plan.peer_tokens)
             hidden = self._run(step)
             if self.host:
                 self.host.land()
@@ -138,17 +138,17 @@ class Runner:
         if self.host and plan.orders.offload:
             self.host.start(plan.orders.offload)
         self.cache.copy_slots(plan.orders.restores)
+        self.cache.copy_slots([(cut.slot, cut.snapshot) for cut in plan.orders.cuts])
 
     def _run(self, step: Loaded) -> Tensor:
         if step.graph is None:
-            batch = self._batch(step.packed, step.shape, step.inputs.long_spans, step.inputs.max_context)
-            return self.decoder.forward(batch, self.cache)
+            return self.decoder.forward(self._batch(step.packed, step.shape, step.inputs.outline), self.cache)
         step.graph.graph.replay()
         return step.graph.hidden
 
-    def _batch(self, packed: Tensor, shape: Shape, long_spans: list[Span], max_context: int) -> Batch:
+    def _batch(self, packed: Tensor, shape: Shape, outline: Outline) -> Batch:
         last_tokens, page_size = self.sampler.state.last_tokens, self.capacity.page_size
-        return unpack(packed, shape, long_spans, max_context, last_tokens, self.page_table, page_size)
+        return unpack(packed, shape, outline, last_tokens, self.page_table, page_size)
 
     def _save(self, saves: list[tuple[int, int]]) -> None:
         self.cache.copy_slots(saves)

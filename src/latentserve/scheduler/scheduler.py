@@ -98,7 +98,7 @@ class Scheduler:
                 break
             if sequence.pending and (not self._runs_ahead or sequence.length >= sequence.max_length):
                 continue
-            end = self.cache.next_stop(sequence.lease, min(sequence.length, sequence.computed + budget))
+            end = self._chunk_end(sequence, budget)
             while sequence.lease and not self.cache.reserve(sequence.lease, end):
                 self._preempt_youngest()
             if sequence.lease:
@@ -120,10 +120,14 @@ class Scheduler:
                 self._counts.prefix_hit_tokens += lease.cached_length
             history = list(sequence.tokens) if request.sampling.has_penalties else []
             step.plan.admissions.append(Admission(lease.slot, request.sampling, len(request.prompt), history))
-            end = self.cache.next_stop(lease, min(sequence.length, sequence.computed + budget))
+            end = self._chunk_end(sequence, budget)
             self.cache.reserve(lease, end)  # `admit` has made sure of the room
             budget -= self._add_work(step, sequence, end)
         return budget
+
+    def _chunk_end(self, sequence: Sequence, budget: int) -> int:
+        assert sequence.lease is not None
+        return self.cache.next_stop(sequence.lease, sequence.computed, min(sequence.length, sequence.computed + budget))
 
     def _add_work(self, step: Step, sequence: Sequence, end: int) -> int:
         assert sequence.lease is not None
