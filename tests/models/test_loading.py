@@ -13,6 +13,8 @@ from latentserve.cache.storage import CacheLayout
 from latentserve.errors import ConfigError
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout
+from latentserve.parallel.place import find_place
 from tests.support.checkpoints import Checkpoint, generate, random_prompts, write_checkpoint
 from tests.support.families import FAMILIES
 
@@ -54,6 +56,22 @@ def test_a_wrong_tensor_is_named(checkpoint, changes, message):
     change_tensors(checkpoint, changes)
     with pytest.raises(ConfigError, match=message):
         checkpoint.llm()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_tensors_that_are_read_in_bands_arrive_whole(original, monkeypatch, poisoned_memory, rank):
+    def weights():
+        source = ModelSource(EngineOptions(str(original.folder)))
+        decoder, builder = source.build(torch.device("cpu"), torch.float32, find_place(Layout(tensor=2), rank))
+        builder.loader.fill(0)
+        attention, mixture = decoder.blocks[-2:]
+        matrices = decoder.head, attention.q_kv, attention.out, mixture.experts.gate_up, mixture.experts.down
+        return len(builder.loader._copies), [decoder.embedding, decoder.norm.weight, *(m.values for m in matrices)]
+
+    copies, expected = weights()
+    monkeypatch.setattr("latentserve.checkpoint.stream._BAND_BYTES", 3 * 64 * 4 + 1)
+    more_copies, found = weights()
+    assert more_copies > 3 * copies and all(map(torch.equal, found, expected))
 
 
 @pytest.mark.parametrize("keep", [0, 20, -1, None])

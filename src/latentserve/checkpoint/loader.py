@@ -11,7 +11,7 @@ from latentserve.checkpoint.blocks import Part, common_block, common_columns, co
 from latentserve.checkpoint.formats import Format
 from latentserve.checkpoint.scheme import Rule, Scheme
 from latentserve.checkpoint.shards import Stored
-from latentserve.checkpoint.stream import Copy, stream
+from latentserve.checkpoint.stream import Copy, plain_copies, stream
 from latentserve.errors import ConfigError
 from latentserve.ops.weight import Quantised, Weight
 
@@ -76,7 +76,7 @@ class Loader:
                 if source := self._claim_quantised(part):
                     self._copies.append(fillers.copy_expanded(source, target))
                 else:
-                    self._copies.append(Copy(self._claim_plain(part), part.slices(), target.copy_, target.nbytes))
+                    self._copies += plain_copies(self._claim_plain(part), part.slices(), target)
         return Weight(values, *shape)
 
     def scales(self, names: Sequence[str], factor: float) -> Tensor:
@@ -111,7 +111,11 @@ class Loader:
 
         if self._headers is not None:
             kinds = _PLAIN_DTYPES if dtype.is_floating_point else _INTEGER_DTYPES
-            self._copies.append(Copy(self._claim(name, [shape, *stored_as], kinds), (), place, target.nbytes))
+            stored = self._claim(name, [shape, *stored_as], kinds)
+            if stored.shape == shape and below is None:
+                self._copies += plain_copies(stored, (slice(rows.start, rows.stop),), target)
+            else:
+                self._copies.append(Copy(stored, (), place, target.nbytes))
         return target
 
     def check_all_claimed(self) -> None:

@@ -17,6 +17,7 @@ _READERS = 8
 # A file is mapped only while this much of it is read, so that the host never holds a second copy of the model.
 _BYTES_PER_MAPPING = 256 << 20
 _STAGED_BYTES = range(1 << 16, 1 << 26)  # pinning more takes longer than it saves
+_BAND_BYTES = 16 << 20
 
 
 class Copy(NamedTuple):
@@ -24,6 +25,18 @@ class Copy(NamedTuple):
     wanted: tuple[slice, ...]  # the part of the source
     place: Callable[[Tensor], object]  # takes that part, still on the host
     size: int  # bytes on the device
+
+
+def plain_copies(source: Stored, wanted: tuple[slice, ...], target: Tensor) -> list[Copy]:
+    """A large tensor goes in bands of rows, so that it too is staged, and by all readers at once."""
+    if target.nbytes <= _BAND_BYTES:
+        return [Copy(source, wanted, target.copy_, target.nbytes)]
+    height = max(1, _BAND_BYTES // target[0].nbytes)
+    starts = range(wanted[0].start, wanted[0].stop, height)
+    return [
+        Copy(source, (slice(start, start + len(band)), *wanted[1:]), band.copy_, band.nbytes)
+        for start, band in zip(starts, target.split(height), strict=True)
+    ]
 
 
 def stream(copies: list[Copy]) -> None:
