@@ -15,12 +15,11 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.kernels import absorbed_attention_hopper as hopper
 from latentserve.ops.kernels import tiles
+from latentserve.ops.kernels.base_two import LOG2_E
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled
 from latentserve.ops.kernels.launch import card, cdiv, launch, power_of_two
 from latentserve.ops.kernels.norm import dense_rows
 from latentserve.ops.kernels.overlap import admit_successor, fence, prefetch, wait_for_inputs, wait_for_predecessors
-
-LOG2_E = 1.4426950408889634
 
 
 class Pieces(NamedTuple):
@@ -206,13 +205,13 @@ def absorbed_attention(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, bat
     most = pieces.table.shape[0]
     partial, log_sums = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
     if hopper.suits(q_latent, q_rotary, cache, batch):
-        hopper.attend_pieces(q_latent, q_rotary, cache, batch, pieces.table, partial, log_sums, scale * LOG2_E)
+        hopper.attend_pieces(q_latent, q_rotary, cache, batch, pieces.table, partial, log_sums, scale * LOG2_E.value)
         return merge(partial, log_sums, pieces.of_token)
     launch(
         _attend,
         (most * head_blocks,),
         *(q_latent, q_rotary, q_rotary.stride(0), q_rotary.stride(1), as_bytes(cache.values), cache.scales),
-        *(batch.page_table, batch.page_table.stride(0), pieces.table, partial, log_sums, scale * LOG2_E),
+        *(batch.page_table, batch.page_table.stride(0), pieces.table, partial, log_sums, scale * LOG2_E.value),
         *(heads, rank, q_rotary.shape[2], batch.page_size, tile.queries, tile.keys),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -1,16 +1,14 @@
 """What the recurrent and the chunked kernels of delta attention share."""
 
-import math
-
 import triton
 import triton.language as tl
 
 from latentserve.ops import delta_attention
 from latentserve.ops.delta_attention import DeltaCache, DeltaWeights
+from latentserve.ops.kernels.base_two import LOG2_E
 
 TAPS = tl.constexpr(delta_attention.TAPS)
 LENGTH_EPS = tl.constexpr(delta_attention.LENGTH_EPS)
-LOG2_E = tl.constexpr(math.log2(math.e))
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
 

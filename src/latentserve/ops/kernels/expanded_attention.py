@@ -16,7 +16,7 @@ from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.dispatch import to_device
 from latentserve.ops.kernels import expanded_attention_hopper as hopper
 from latentserve.ops.kernels import tiles
-from latentserve.ops.kernels.absorbed_attention import LOG2_E
+from latentserve.ops.kernels.base_two import LOG2_E
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
 from latentserve.ops.kernels.linear import long_linear
@@ -186,4 +186,6 @@ def expanded_attention(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch,
             *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
             *(rank, width - rank, batch.page_size, _KEY_RUN, 16),
         )
-        attend(q, long_linear(latents[:, :rank], kv_up), latents, query_blocks, scale * LOG2_E, out, log_sums, tile)
+        expanded = long_linear(latents[:, :rank], kv_up)
+        attend(q, expanded, latents, query_blocks, scale * LOG2_E.value, out, log_sums, tile)
+        del expanded  # before the next pass allocates its own

@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from latentserve.ops.kernels.hopper_attention import barrier
 from latentserve.ops.kernels.launch import INTERPRETED, card, launch
 from latentserve.ops.kernels.tiles import AttentionTile
 
@@ -24,8 +25,6 @@ CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many col
 _SWIZZLED = gl.NVMMASharedLayout(128, 16)
 SHARED = gl.constexpr(_SWIZZLED)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from latentserve.ops.batch import SHORT_SPAN, Batch
 from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.kernels.absorbed_attention import LOG2_E
+from latentserve.ops.kernels.base_two import LOG2_E
 from latentserve.ops.kernels.cache_rows import as_bytes, load_unscaled, store_parts
 from latentserve.ops.kernels.launch import cdiv, launch, power_of_two
 from latentserve.ops.kernels.norm import dense_rows
@@ -144,7 +144,7 @@ def grouped_attention(q: Tensor, cache: CacheRows, batch: Batch, scale: float) -
                 _attend,
                 (spans, cdiv(length * group, queries), kv_heads),
                 *(q, q.stride(0), q.stride(1), as_bytes(cache.values), cache.scales, batch.spans, first),
-                *(batch.page_table, batch.page_table.stride(0), out, scale * LOG2_E),
+                *(batch.page_table, batch.page_table.stride(0), out, scale * LOG2_E.value),
                 *(group, kv_heads, width, block, batch.page_size, queries, 64 if block <= 128 else 32),
                 num_stages=2,
                 early=True,

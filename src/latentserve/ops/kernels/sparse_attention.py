@@ -1,6 +1,5 @@
 """Attention over selected rows, on any card. The heads of one token are the rows of both products."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.kernels import sparse_attention_hopper as hopper
+from latentserve.ops.kernels.base_two import LOG2_E
 from latentserve.ops.kernels.e4m3 import loadable, widen
 from latentserve.ops.kernels.launch import card, cdiv, launch, power_of_two
 from latentserve.ops.kernels.overlap import wait_for_inputs
 from latentserve.ops.sparse_attention import Source
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 NO_LOGIT = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
 

@@ -1,12 +1,12 @@
 """Attention over selected rows on Hopper, for plain caches and enough tokens to fill the card."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from latentserve.ops.kernels.base_two import LOG2_E
 from latentserve.ops.kernels.hopper_attention import (
     BY_HEAD,
     TILE,
@@ -21,7 +21,6 @@ from latentserve.ops.kernels.launch import card, launch
 from latentserve.ops.kernels.overlap import wait_for_inputs
 from latentserve.ops.sparse_attention import Source
 
-LOG2_E = gl.constexpr(math.log2(math.e))
 # With fewer programs than this share of the multiprocessors, sharing out each token's rows is faster.
 LEAST_OCCUPANCY = 0.4
 

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from latentserve.ops.kernels.e4m3 import loadable
 from latentserve.ops.kernels.overlap import prefetch
+from latentserve.ops.kernels.scaling import load_run
 from latentserve.ops.weight import Quantised, Weight
 
 
@@ -24,13 +25,7 @@ def load_plain(
 
     Columns past the end are finite. The caller casts the tile to the type that it computes in.
     """
-    columns = start + tl.arange(0, BLOCK)
-    pointers = values + rows[:, None] * COLUMNS + columns[None, :]
-    if COLUMNS % BLOCK == 0:
-        tile = tl.load(pointers)
-    else:
-        tile = tl.load(pointers, columns[None, :] < COLUMNS, other=0.0)
-    return tile
+    return load_run(values + rows * COLUMNS, start, COLUMNS, BLOCK)
 
 
 def weight_arguments(weight: Weight) -> dict[str, Any]:
