@@ -8,8 +8,8 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.delta_attention import DeltaCache, DeltaInputs, DeltaWeights
 from latentserve.ops.kernels import delta_parts as parts
 from latentserve.ops.kernels.delta_parts import TAPS
-from latentserve.ops.kernels.launch import launch
-from latentserve.ops.kernels.overlap import wait_for_inputs
+from latentserve.ops.kernels.launch import card, cdiv, launch
+from latentserve.ops.kernels.overlap import prefetch, wait_for_inputs
 
 SETTINGS = {"num_warps": 4}
 
@@ -24,6 +24,7 @@ def recurrent_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCach
         HEADS=heads,
         WIDTH=width,
         DRAFTS=cache.drafts,
+        AHEAD=cdiv(card().multiprocessors, heads),  # twice as far ahead is slower than not at all
         early=True,
         **SETTINGS,
     )
@@ -42,6 +43,7 @@ def _recur(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     DRAFTS: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = HEADS * WIDTH
     RECENT: tl.constexpr = TAPS - 1 + DRAFTS
@@ -59,6 +61,11 @@ def _recur(
     q_taps, k_taps = _taps(weights.q_taps, channels), _taps(weights.k_taps, channels)
     v_taps, norm_weight = _taps(weights.v_taps, channels), tl.load(weights.norm.weight + lanes)
     rate, decay_bias = parts.log2_rate(weights, head), tl.load(weights.decay_bias + channels)
+    # Few programs fit on the card, and memory would idle while they compute. So each fetches a later one's state.
+    later = tl.load(spans + 4 * (index + AHEAD), index + AHEAD < tl.num_programs(1), -1)
+    if later >= 0:
+        lines = tl.arange(0, WIDTH * WIDTH // 32) * 32
+        prefetch(cache.state + (later.to(tl.int64) * HEADS + head) * (WIDTH * WIDTH) + lines)
     tl.debug_barrier()  # the rings are about to be overwritten
     wait_for_inputs()
 

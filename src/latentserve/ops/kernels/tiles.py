@@ -57,11 +57,15 @@ FEW_ROWS = 4096
 
 # By the mean number of tokens that an expert gets.
 EXPERT_UP: Table[Tile] = [
-    (8, Tile(16, 64, 128, 4, 4, swap=True)),
+    (8, Tile(16, 64, 128, 4, 5, swap=True)),
     (64, Tile(64, 128, 64, 4, 4)),
     (ANY, Tile(128, 256, 64, 8, 4)),
 ]
-EXPERT_DOWN: Table[Tile] = list(EXPERT_UP)
+EXPERT_DOWN: Table[Tile] = [
+    (8, Tile(16, 64, 64, 4, 5, swap=True)),
+    (64, Tile(64, 128, 64, 4, 3)),
+    (ANY, Tile(128, 256, 64, 8, 3)),
+]
 
 # By the number of heads.
 ABSORBED: Table[AttentionTile] = [
