@@ -18,7 +18,7 @@ from benchmarks.shapes import shape
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 
-CHUNK, THREADS = 16 << 20, 8
+CHUNK, THREADS, REPEATS = 16 << 20, (8, 16), 3
 
 
 def write_files(folder: Path, layers: int) -> None:
@@ -28,22 +28,22 @@ def write_files(folder: Path, layers: int) -> None:
     model.save_pretrained(folder, max_shard_size="2GB")
 
 
-def read_and_copy(folder: Path) -> float:
+def read_and_copy(folder: Path, threads: int) -> float:
     """Bytes a second, with nothing to parse or place."""
     files = list(folder.glob("*.safetensors"))
     chunks = [(file, start) for file in files for start in range(0, file.stat().st_size, CHUNK)]
-    buffers = [torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True) for _ in range(THREADS)]
+    buffers = [torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True) for _ in range(threads)]
 
     def copy_share(thread: int) -> None:
-        for file, start in chunks[thread::THREADS]:
+        for file, start in chunks[thread::threads]:
             with file.open("rb", buffering=0) as stream:
                 stream.seek(start)
                 stream.readinto(buffers[thread].numpy())
             buffers[thread].cuda()
 
     begun = time.perf_counter()
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(copy_share, range(THREADS)))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(copy_share, range(threads)))
     return sum(file.stat().st_size for file in files) / (time.perf_counter() - begun)
 
 
@@ -56,7 +56,8 @@ def load(folder: Path) -> float:
 
 
 def report(folder: Path) -> None:
-    ceiling, ours = (max(measure(folder) for _ in range(2)) for measure in (read_and_copy, load))
+    ceiling = max(read_and_copy(folder, threads) for threads in THREADS for _ in range(REPEATS))
+    ours = max(load(folder) for _ in range(REPEATS))
     print(f"read and copy {ceiling / 1e9:.1f} GB/s, load {ours / 1e9:.1f} GB/s: {ours / ceiling:.0%}")
 
 

@@ -6,12 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from latentserve.checkpoint.blocks import Part, common_block, count_blocks, recut_scales
 from latentserve.checkpoint.formats import Format, float8
-from latentserve.checkpoint.shards import Stored
+from latentserve.checkpoint.shards import Stored, read_parts
 from latentserve.checkpoint.stream import Copy
 from latentserve.errors import ConfigError
 from latentserve.ops.weight import Quantised
@@ -58,8 +57,7 @@ def copy_expanded(source: Source, target: Tensor) -> Copy:
     format, block = source.format, common_block(source.format, [source.part])
 
     def place(values: Tensor) -> None:
-        with safe_open(source.scales.file, "pt") as shard:  # it need not be the values' file
-            scales = _part_scales(source, shard.get_tensor(source.scales.key), block).to(target.device)
+        scales = _part_scales(source, read_parts([(source.scales, ())])[0], block).to(target.device)
         rows, columns = target.shape
         weight = Quantised(format.arrange(values.to(target.device)), rows, columns, format, scales, block)
         for chunk in _chunks(rows, columns):

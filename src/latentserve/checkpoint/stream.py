@@ -1,40 +1,36 @@
 """Copying tensors from their files to their places on the device."""
 
-from collections import defaultdict
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from latentserve.checkpoint.shards import Stored
+from latentserve.checkpoint.shards import Stored, Wanted, read_parts
 
-_READERS = 8
-# A file is mapped only while this much of it is read, so that the host never holds a second copy of the model.
-_BYTES_PER_MAPPING = 256 << 20
-_STAGED_BYTES = range(1 << 16, 1 << 26)  # pinning more takes longer than it saves
+_READERS = min(max(os.cpu_count() or 1, 4), 16)
+_RUN_BYTES = 32 << 20  # that a reader holds at once, unless one part is larger
 _BAND_BYTES = 16 << 20
 
 
 class Copy(NamedTuple):
     source: Stored
-    wanted: tuple[slice, ...]  # the part of the source
-    place: Callable[[Tensor], object]  # takes that part, still on the host
+    wanted: Wanted
+    place: Tensor | Callable[[Tensor], object]  # the flat target, or a function that takes the part on the host
     size: int  # bytes on the device
 
 
-def plain_copies(source: Stored, wanted: tuple[slice, ...], target: Tensor) -> list[Copy]:
-    """A large tensor goes in bands of rows, so that it too is staged, and by all readers at once."""
+def plain_copies(source: Stored, wanted: Wanted, target: Tensor) -> list[Copy]:
+    """A large tensor goes in bands of rows, so that it too passes through pinned memory, with several readers."""
     if target.nbytes <= _BAND_BYTES:
-        return [Copy(source, wanted, target.copy_, target.nbytes)]
+        return [Copy(source, wanted, target.view(-1), target.nbytes)]
     height = max(1, _BAND_BYTES // target[0].nbytes)
     starts = range(wanted[0].start, wanted[0].stop, height)
     return [
-        Copy(source, (slice(start, start + len(band)), *wanted[1:]), band.copy_, band.nbytes)
+        Copy(source, (slice(start, start + len(band)), *wanted[1:]), band.view(-1), band.nbytes)
         for start, band in zip(starts, target.split(height), strict=True)
     ]
 
@@ -50,28 +46,28 @@ def stream(copies: list[Copy]) -> None:
 
 
 def _runs(copies: list[Copy]) -> list[list[Copy]]:
-    """Cut the copies into runs that each read from one file."""
-    runs: dict[tuple[Path, int], list[Copy]] = defaultdict(list)
-    taken: dict[Path, int] = defaultdict(int)
-    for copy in copies:
-        file = copy.source.file
-        runs[file, taken[file] // _BYTES_PER_MAPPING].append(copy)
-        taken[file] += copy.size
-    return list(runs.values())
+    """The copies in the order of the files, cut into runs that each read from one."""
+    runs: list[list[Copy]] = []
+    room = 0
+    for copy in sorted(copies, key=lambda copy: (str(copy.source.file), copy.source.offset)):
+        size = copy.source.part_bytes(copy.wanted)
+        if size > room or copy.source.file != runs[-1][0].source.file:
+            runs.append([])
+            room = _RUN_BYTES
+        runs[-1].append(copy)
+        room -= size
+    return runs
 
 
 @torch.inference_mode()
 def _copy_run(run: list[Copy]) -> list[Copy]:
-    with safe_open(run[0].source.file, "pt") as shard:
-        for copy in run:
-            copy.place(_staged(shard.get_tensor(copy.source.key)[copy.wanted]))
+    targets, sources = [], []
+    for copy, part in zip(run, read_parts([(copy.source, copy.wanted) for copy in run]), strict=True):
+        if isinstance(copy.place, Tensor):
+            targets.append(copy.place)
+            sources.append(part)
+        else:
+            copy.place(part.view(copy.source.part_shape(copy.wanted)))
+    if targets:
+        torch._foreach_copy_(targets, sources)
     return run
-
-
-def _staged(part: Tensor) -> Tensor:
-    """In pinned memory if a GPU is in use. The driver would stage the copy too, but for one thread at a time."""
-    if not (torch.cuda.is_initialized() and part.nbytes in _STAGED_BYTES):
-        return part
-    staged = torch.empty(part.shape, dtype=part.dtype, pin_memory=True)
-    staged.view(torch.uint8).numpy()[...] = part.view(torch.uint8).numpy()  # PyTorch would start threads of its own
-    return staged
