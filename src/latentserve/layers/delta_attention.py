@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -67,16 +68,19 @@ class DeltaAttention:
             [3 * heads * width, 2 * width, heads], 1
         )
         gates = grouped_linear(low_rank.unflatten(1, (2, width)), self.gates_up)
-        inputs = DeltaInputs(qkv.unflatten(1, (3, heads, width)), gates.unflatten(2, (heads, width)), beta)
-        slots = DeltaCache(*(cache[storage] for storage in self.storages))
+        inputs = qkv.unflatten(1, (3, heads, width)), gates.unflatten(2, (heads, width)), beta
         out = x.new_empty(len(x), heads, width)
+        batch.by_span(partial(self._attend, cache), *inputs, out)
+        return self.group.all_reduce(linear(out.flatten(1), self.out, residual=self.group.on_first(x)))
+
+    def _attend(self, cache: Cache, batch: Batch, qkv: Tensor, gates: Tensor, beta: Tensor, out: Tensor) -> None:
+        inputs, slots = DeltaInputs(qkv, gates, beta), DeltaCache(*(cache[storage] for storage in self.storages))
         if batch.num_short_tokens:
             recurrent_delta(inputs, self.weights, slots, batch, out)
         if batch.cuts:
             chunked_delta_with_cuts(inputs, self.weights, slots, batch, out)
         elif batch.long_spans:
             chunked_delta(inputs, self.weights, slots, batch, out)
-        return self.group.all_reduce(linear(out.flatten(1), self.out, residual=self.group.on_first(x)))
 
 
 def _small_weights(builder: Builder, config: DeltaAttentionConfig) -> DeltaWeights:

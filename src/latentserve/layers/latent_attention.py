@@ -1,6 +1,7 @@
 """Multi-head latent attention."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -51,7 +52,9 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         q, kv = self.project(x)
-        return self.finish(self.attend(q, kv, batch, cache), x)
+        out = x.new_empty(len(x), self.heads, self.config.value_width)
+        batch.by_span(partial(self.attend, cache), q, kv, out)
+        return self.finish(out, x)
 
     def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return q, [tokens, heads, nope + rotary], and kv. The buffers receive the inputs of the two projections."""
@@ -61,17 +64,15 @@ class LatentAttention:
             q = linear(q, self.q_up, norm=self.q_norm, normed=q_normed)
         return q.unflatten(1, (self.heads, -1)), kv
 
-    def attend(self, q: Tensor, kv: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """Cache kv and attend over the whole context: [tokens, heads, value width]."""
+    def attend(self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
+        """Cache kv, and attend over the whole context into out, [tokens, heads, value width]."""
         config, short, rows = self.config, batch.num_short_tokens, self.latents.rows(cache)
         q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, short)
-        out = q.new_empty(len(q), self.heads, config.value_width)
         if short:
             latent = absorbed_attention(q_latent, q[:short, :, config.nope_width :], rows, batch, config.scale)
             grouped_linear(latent, self.kv_up, skip=config.nope_width, out=out[:short])
         if batch.long_spans:
             expanded_attention(q, self.kv_up, rows, batch, config.scale, out)
-        return out
 
     def finish(self, attended: Tensor, x: Tensor) -> Tensor:
         return self.group.all_reduce(linear(attended.flatten(1), self.out, residual=self.group.on_first(x)))

@@ -1,6 +1,7 @@
 """Latent attention over the rows that an indexer selects."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -27,18 +28,24 @@ class SparseAttention(LatentAttention):
     def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
         q, kv = self.project(x, normed, q_normed)
+        out = x.new_empty(len(x), self.heads, self.config.value_width)
+        batch.by_span(partial(self._select_and_attend, cache), normed, q_normed, q, kv, out)
+        return self.finish(out, x)
+
+    def _select_and_attend(
+        self, cache: Cache, batch: Batch, normed: Tensor, q_normed: Tensor, q: Tensor, kv: Tensor, out: Tensor
+    ) -> None:
         self.indexer.store(normed, batch, cache)
         if batch.max_context <= self.top_k:
-            return self.finish(self.attend(q, kv, batch, cache), x)
-        selection = self.indexer.select(normed, q_normed, batch, cache)
-        return self.finish(self._attend_to(selection, q, kv, batch, cache), x)
+            self.attend(cache, batch, q, kv, out)
+        else:
+            self._attend_to(self.indexer.select(normed, q_normed, batch, cache), cache, batch, q, kv, out)
 
-    def _attend_to(self, selection: Selection, q: Tensor, kv: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def _attend_to(self, selection: Selection, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         config, rows = self.config, self.latents.rows(cache)
         dense, runs = batch.once(("sparse runs", self.top_k), lambda: self._divide(batch, q.itemsize))
         absorbed = runs[-1].stop if runs else 0
         q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, absorbed)
-        out = q.new_empty(len(q), self.heads, config.value_width)
         for run in runs:
             sources, decode = [(rows, selection.tokens(run))], run.start < batch.num_short_tokens
             latent = sparse_attention(
@@ -47,7 +54,6 @@ class SparseAttention(LatentAttention):
             grouped_linear(latent, self.kv_up, skip=config.nope_width, out=out[run])
         if dense.long_spans:
             expanded_attention(q, self.kv_up, rows, dense, config.scale, out)
-        return out
 
     def _divide(self, batch: Batch, itemsize: int) -> tuple[Batch, list[slice]]:
         """The batch with only the dense beginnings of its long spans, and the other tokens in runs."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from latentserve.ops.dispatch import Operation
 
 T = TypeVar("T")
+SpanWork = Callable[..., None]  # see `Batch.by_span`
 
 # Up to this many new tokens, a sequence takes the decode kernels, which need no sizes from the host.
 SHORT_SPAN = 16
@@ -49,8 +50,8 @@ class Cut(NamedTuple):
 class Batch:
     """A flat run of tokens from many sequences: the short spans first, then the long ones.
 
-    A CUDA graph holds short spans only, and pads: a padding token has slot -1, cache row -1 and position 0, and a
-    padding span has length 0. Padding writes nothing to the cache. Kernels learn of short spans from the tensors alone.
+    A CUDA graph pads: a padding token has slot -1, cache row -1 and position 0, and a padding span has length 0.
+    Padding writes nothing to the cache. Kernels learn of short spans from the tensors alone.
     """
 
     token_ids: Tensor  # [tokens] int32
@@ -65,6 +66,7 @@ class Batch:
     long_spans: list[Span]
     max_context: int  # no span ends past this; in a graph it is `max_model_len`
     cuts: Sequence[Cut] = ()  # at most one in a span
+    leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a graph with gaps is recorded
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -72,6 +74,16 @@ class Batch:
         if key not in self._memo:
             self._memo[key] = make()
         return self._memo[key]
+
+    def by_span(self, work: SpanWork, *rows: Tensor) -> None:
+        """Call `work(batch, *rows)`: all of a block that depends on where the tokens stand.
+
+        Its inputs and its output are among the `rows`, which have one for each token.
+        """
+        if self.leave_gap is None:
+            work(self, *rows)
+        else:
+            self.leave_gap(work, rows)
 
     def cut_spans(self) -> list[tuple[Span, Span, int]]:
         """For each cut: the part of its span before it, the part after it, and its snapshot."""

@@ -1,7 +1,6 @@
 """CUDA graphs for steps of short spans, whose kernels are too brief to be launched one by one."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,10 +51,18 @@ def graph_shapes(most_tokens: int, most_spans: int) -> list[Shape]:
     return [Shape(size, min(size, most_spans)) for size in (*sizes, most_tokens)]
 
 
+def padding(shape: Shape, device: torch.device) -> Tensor:
+    """The packed inputs of a step without work."""
+    return torch.from_numpy(StepInputs([]).pack(shape)).to(device)
+
+
 def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], device: torch.device) -> list[Graph]:
     graphs = []
-    with recording() as record:
+    with recording() as begin:
         for shape in reversed(shapes):
-            packed = torch.from_numpy(StepInputs([]).pack(shape)).to(device)
-            graphs.append(Graph(shape, packed, *record(partial(forward, packed, shape))))
+            packed = padding(shape, device)
+            forward(packed, shape)
+            graph = begin()
+            graphs.append(Graph(shape, packed, forward(packed, shape), graph))
+            graph.capture_end()
     return graphs[::-1]

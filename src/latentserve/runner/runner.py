@@ -14,9 +14,10 @@ from latentserve.cache.tensors import Cache
 from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch, embed
 from latentserve.ops.dispatch import to_device, use_kernels
-from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load
+from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load, padding
 from latentserve.runner.inputs import Draws, Outline, Shape, StepInputs, unpack
 from latentserve.runner.plan import MOST_VERIFIED, Plan, StepResult, Work
+from latentserve.runner.prompt_graphs import SIZES, PromptGraph, capture_prompts
 from latentserve.runner.sampler import Masks, Sampler
 from latentserve.runner.scores import PendingScores, to_host
 
@@ -77,6 +78,7 @@ class Runner:
         columns = -(-max_length // (16 * capacity.page_size)) * 16
         self.page_table = torch.zeros(capacity.slots, columns, dtype=torch.int32, device=device)
         self.graphs: list[Graph] = []
+        self.prompt_graphs: dict[int, PromptGraph] = {}  # by size, a power of two
         self._pending = self._new_pending()
         self._to_draw: tuple[Tensor, list[Work], Draws] | None = None
 
@@ -90,6 +92,12 @@ class Runner:
 
         with self._computing():
             self.graphs = capture(shapes, forward, self.device)
+
+    def capture_prompt_graphs(self, token_budget: int) -> None:
+        shapes = [Shape(size, 1) for size in SIZES if size <= token_budget]
+        with self._computing():
+            paddings = [self._batch(padding(shape, self.device), shape, Outline(1)) for shape in shapes]
+            self.prompt_graphs = capture_prompts(self.decoder, self.cache, paddings)
 
     def forward(self, plan: Plan) -> None:
         with self._computing():
@@ -141,10 +149,12 @@ class Runner:
         self.cache.copy_slots([(cut.slot, cut.snapshot) for cut in plan.orders.cuts])
 
     def _run(self, step: Loaded) -> Tensor:
-        if step.graph is None:
-            return self.decoder.forward(self._batch(step.packed, step.shape, step.inputs.outline), self.cache)
-        step.graph.graph.replay()
-        return step.graph.hidden
+        if step.graph is not None:
+            step.graph.graph.replay()
+            return step.graph.hidden
+        batch = self._batch(step.packed, step.shape, step.inputs.outline)
+        graph = self.prompt_graphs.get(1 << (step.shape.tokens - 1).bit_length())
+        return self.decoder.forward(batch, self.cache) if graph is None else graph.replay(batch)
 
     def _batch(self, packed: Tensor, shape: Shape, outline: Outline) -> Batch:
         last_tokens, page_size = self.sampler.state.last_tokens, self.capacity.page_size

@@ -18,7 +18,6 @@ from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
 from latentserve.runner import memory, rehearsal
-from latentserve.runner.block_graphs import capture_mixtures
 from latentserve.runner.runner import Runner
 from latentserve.runner.speculation import SpeculativeRunner
 
@@ -93,7 +92,7 @@ class _Startup:
         if self.kernels and self.place.can_capture and not self.options.enforce_eager:
             runner.capture_graphs(runner.graph_shapes(self.token_budget))
             if self.place is ALONE:
-                capture_mixtures(self.model.decoder, self.token_budget)
+                runner.capture_prompt_graphs(self.token_budget)
         if self.place.experts:
             self.place.experts.fixed_sizes = False  # the graphs keep theirs
         counters = self.model.builder.expert_counters
