@@ -1,8 +1,12 @@
 """Made-up steps that between them reach every kernel variant, and the peak of memory."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
 
 from latentserve.messages import Sampling
+from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import SHORT_SPAN
 from latentserve.runner.plan import MOST_VERIFIED, Admission, Plan, Work
 from latentserve.runner.runner import Runner
@@ -19,6 +23,28 @@ def rehearse(runner: Runner, plans: Iterator[Plan]) -> None:
             _add_drafts(plan, runner)
         runner.forward(plan)
         runner.sample({})
+
+
+@contextmanager
+def without_repeats(decoder: Decoder) -> Iterator[None]:
+    """Leaves out the blocks that are built like an earlier one. They would only ask for the same kernels again."""
+    blocks = decoder.blocks
+    decoder.blocks = list({_build(block): block for block in blocks}.values())
+    try:
+        yield
+    finally:
+        decoder.blocks = blocks
+
+
+def _build(part: object) -> object:
+    """A key for all of a block but the values in its tensors."""
+    if isinstance(part, Tensor):
+        return part.shape, part.stride(), part.storage_offset(), part.dtype
+    if isinstance(part, list | tuple):
+        return type(part), *map(_build, part)
+    if type(part).__module__.startswith("latentserve") and hasattr(part, "__dict__"):
+        return type(part), _build(list(vars(part).items()))
+    return part if isinstance(part, Hashable) else id(part)
 
 
 def every_variant(runner: Runner, token_budget: int) -> Iterator[Plan]:

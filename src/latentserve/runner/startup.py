@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -109,7 +110,9 @@ class _Startup:
         """A trial runner with one page compiles the kernels, and then shows what a step needs."""
         slots = self._capacity(self._usable(utilization=1)).slots
         trial = self._new_runner(Capacity(self.model.cache.page_size, 1, slots), self.max_length)
-        _fill_while_compiling(lambda: self.model.fill(self.options.seed), trial, self.token_budget)
+        # Ranks could disagree on which blocks are alike, and then on how many collectives there are.
+        with rehearsal.without_repeats(trial.decoder) if self.place is ALONE else nullcontext():
+            _fill_while_compiling(lambda: self.model.fill(self.options.seed), trial, self.token_budget)
         working_bytes = _working_bytes(trial, self.token_budget)
         del trial
         return self._usable() - working_bytes - memory.unmeasured_bytes(self.model.cache, self.options)
