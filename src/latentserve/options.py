@@ -105,7 +105,7 @@ class EngineOptions:
     max_model_len: int | None = _option(None, "the most tokens in a sequence (default: the model's, or what fits)")
     max_num_seqs: int = _option(256, "the most sequences that run at once")
     max_num_batched_tokens: int | None = _option(None, "the most tokens in a step (default: 8192, or 512 on a CPU)")
-    gpu_memory_utilization: float = _option(0.9, "the share of the GPU's memory to use")
+    gpu_memory_utilization: float = _option(0.92, "the share of the GPU's memory to use")
     num_gpu_blocks_override: int | None = _option(None, "the number of cache pages, instead of what memory allows")
     enable_prefix_caching: bool = _option(True, "reuse the cache of earlier prompts that began alike")
     snapshot_memory_gb: float | None = _option(None, "GiB for prefix snapshots (default: a quarter of the cache)")
