@@ -1,6 +1,6 @@
 """Time the latent attention and expert kernels.
 
-python -m benchmarks.kernels
+python -m benchmarks.latent_kernels
 """
 
 import itertools
