@@ -18,7 +18,8 @@ SEQUENCES, PROMPT, STEPS = 8, 1024, 64
 
 def main(name: str = "deepseek-v2-lite", layers: int | None = None) -> None:
     limits = {"max_num_seqs": SEQUENCES, "max_model_len": 2 * PROMPT, "max_num_batched_tokens": SEQUENCES * PROMPT}
-    counting = {"enable_expert_metrics": True, "async_scheduling": False}
+    limits["num_gpu_blocks_override"] = SEQUENCES * 2 * PROMPT // 64
+    counting = {"enable_expert_metrics": True, "async_scheduling": False, "enable_prefix_caching": False}
     core = start_core(EngineOptions(write_shape(name, layers), load_format="dummy", **limits, **counting))
     for id in range(SEQUENCES):
         core.add(CoreRequest(id, random.choices(range(1000, 30000), k=PROMPT), STEPS + 1))
