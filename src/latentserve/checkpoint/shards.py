@@ -16,9 +16,9 @@ from torch import Tensor
 from latentserve.checkpoint.files import weight_files
 from latentserve.errors import ConfigError
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
-_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+TORCH_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+TORCH_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _PINNED_BYTES = range(1 << 16, 1 << 26)  # pinning more takes longer than it saves
 _ALIGNMENT = 64
 
@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        return _DTYPES[self.dtype]
+        return TORCH_DTYPES[self.dtype]
 
     def part_shape(self, wanted: Wanted) -> tuple[int, ...]:
         sliced = (len(range(size)[part]) for size, part in zip(self.shape, wanted, strict=False))

@@ -12,7 +12,7 @@ from torch import Tensor
 from latentserve.ops.weight import Activations, Encoding
 
 WHOLE = 0  # as a block's height or width: all of the matrix. It is also the number that `gcd` passes over.
-SCALE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+SCALE_DTYPES = ("F32", "BF16", "F16")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Format(Encoding):
     stored_packing: ClassVar[int] = 1  # columns in one stored element
     dtype: ClassVar[torch.dtype]  # of the values on the device
     packing: ClassVar[int] = 1
-    stored_scale_dtypes: ClassVar[tuple[str, ...]] = tuple(SCALE_DTYPES)
+    stored_scale_dtypes: ClassVar[tuple[str, ...]] = SCALE_DTYPES
     layouts: ClassVar[tuple[str, ...]] = ()  # what compressed-tensors calls files in this format
     unread_names: ClassVar[tuple[str, ...]] = ()  # companions that may be there, and that say nothing new
     # On the device a scale serves at most this block, and at least that many columns.

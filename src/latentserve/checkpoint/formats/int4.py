@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint import nibbles
-from latentserve.checkpoint.formats import SCALE_DTYPES
+from latentserve.checkpoint.shards import TORCH_DTYPES
 
 
 class Int4(nibbles.FourBit):
@@ -29,7 +29,7 @@ class Int4(nibbles.FourBit):
 
     def scale_dtype(self, stored_dtypes: set[str]) -> torch.dtype:
         # With groups of 32, float32 would add a ninth to the bytes that a product reads.
-        return torch.float32 if len(stored_dtypes) > 1 else SCALE_DTYPES[min(stored_dtypes, default="BF16")]
+        return torch.float32 if len(stored_dtypes) > 1 else TORCH_DTYPES[min(stored_dtypes, default="BF16")]
 
 
 FORMAT = Int4
