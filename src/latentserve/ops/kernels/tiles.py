@@ -1,4 +1,4 @@
-"""Tile sizes, tuned offline on an H100. Other cards take the same ones, cut down to their shared memory."""
+"""Tile sizes, tuned offline on an H100 and an H200. Other cards take the same, cut down to their shared memory."""
 
 from typing import NamedTuple, TypeVar
 
