@@ -11,6 +11,8 @@ TAPS = tl.constexpr(delta_attention.TAPS)
 LENGTH_EPS = tl.constexpr(delta_attention.LENGTH_EPS)
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
+# A step reads and writes a state once. Kept in L2, it would push out those that were fetched ahead.
+USED_ONCE = tl.constexpr("evict_first")
 
 
 @triton.jit
@@ -85,7 +87,7 @@ def state_before(
     DRAFTS: tl.constexpr,
 ) -> tl.tensor:
     """Some columns of the state after `start` tokens: the stored one, with the accepted drafts folded in."""
-    state = tl.load(state_cells(cache, slot, head, columns, HEADS, WIDTH), start > 0, 0.0)
+    state = tl.load(state_cells(cache, slot, head, columns, HEADS, WIDTH), start > 0, 0.0, eviction_policy=USED_ONCE)
     if DRAFTS:
         CHANNELS: tl.constexpr = HEADS * WIDTH
         for position in range(tl.load(cache.settled + slot * HEADS + head, start > 0, 0), start):

@@ -7,7 +7,7 @@ from torch import Tensor
 from latentserve.ops.batch import Batch
 from latentserve.ops.delta_attention import DeltaCache, DeltaInputs, DeltaWeights
 from latentserve.ops.kernels import delta_parts as parts
-from latentserve.ops.kernels.delta_parts import TAPS
+from latentserve.ops.kernels.delta_parts import TAPS, USED_ONCE
 from latentserve.ops.kernels.launch import card, cdiv, launch
 from latentserve.ops.kernels.overlap import prefetch, wait_for_inputs
 
@@ -24,7 +24,7 @@ def recurrent_delta(inputs: DeltaInputs, weights: DeltaWeights, cache: DeltaCach
         HEADS=heads,
         WIDTH=width,
         DRAFTS=cache.drafts,
-        AHEAD=cdiv(card().multiprocessors, heads),  # twice as far ahead is slower than not at all
+        AHEAD=cdiv(card().multiprocessors, heads),  # further ahead, states leave L2 before they are read
         early=True,
         **SETTINGS,
     )
@@ -88,7 +88,8 @@ def _recur(
         state *= decay[:, None]
         correction = beta * (v - tl.sum(state * k[:, None], 0))
         state = parts.written(state, k, correction)
-        tl.store(parts.state_cells(cache, slot, head, lanes, HEADS, WIDTH), state, position + 1 == settled)
+        cells = parts.state_cells(cache, slot, head, lanes, HEADS, WIDTH)
+        tl.store(cells, state, position + 1 == settled, eviction_policy=USED_ONCE)
         result = parts.gated_norm(tl.sum(state * q[:, None], 0), out_gate, norm_weight, weights.norm.eps)
         tl.store(out + row * CHANNELS + channels, result)
         if DRAFTS:
