@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable
 
 import torch
-from triton.testing import do_bench_cudagraph
 
+from benchmarks.timing import Case, report
 from latentserve.ops.batch import SHORT_SPAN
 from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
 from latentserve.ops.dispatch import use_kernels
@@ -46,18 +46,5 @@ def make_call(sequences: int, length: int, device: str = "cuda") -> Callable[[],
     return lambda: operation.kernel(inputs, weights, next(caches), batch, out)
 
 
-def microseconds(call: Callable[[], None]) -> float:
-    call()
-    torch.cuda.synchronize()
-    return do_bench_cudagraph(call, rep=10, return_mode="median") * 1e3
-
-
-def main() -> None:
-    print(torch.cuda.get_device_name())
-    for sequences, length in CASES:
-        time = microseconds(make_call(sequences, length))
-        print(f"delta attention, {sequences} x {length} tokens: {time:.1f} us", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    report(Case(f"KDA, {sequences} x {length} tokens", [make_call(sequences, length)]) for sequences, length in CASES)

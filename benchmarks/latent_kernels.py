@@ -4,14 +4,12 @@ python -m benchmarks.latent_kernels
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from triton.testing import do_bench_cudagraph
 
+from benchmarks.timing import Case, rand, report
 from latentserve.ops.batch import Batch, Span
 from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.experts import Experts, run_experts
@@ -21,24 +19,6 @@ from latentserve.ops.latent_attention import absorbed_attention
 from latentserve.ops.weight import Weight
 
 PAGE = 64
-
-
-class Case(NamedTuple):
-    name: str
-    calls: list[Callable[[], object]]  # taken in turn; several sets of inputs keep the data out of L2
-    moved: float
-    flops: float
-
-    def microseconds(self) -> float:
-        turn = itertools.cycle(self.calls)
-        for call in self.calls:
-            call()
-        torch.cuda.synchronize()
-        return do_bench_cudagraph(lambda: next(turn)(), rep=30, return_mode="median") * 1e3
-
-
-def rand(*shape: int) -> Tensor:
-    return torch.randn(*shape, dtype=torch.bfloat16, device="cuda")
 
 
 def decode(heads: int, sequences: int, context: int) -> Case:
@@ -81,13 +61,5 @@ def cases() -> Iterator[Case]:
     yield from map(experts, (1, 8, 64, 256, 8192))
 
 
-def main() -> None:
-    print(torch.cuda.get_device_name())
-    for case in cases():
-        time = case.microseconds()
-        rates = f"{case.moved / time / 1e3:6.0f} GB/s {case.flops / time / 1e6:5.0f} TFLOP/s"
-        print(f"{case.name:50} {time:9.1f} us {rates}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    report(cases())

@@ -2,19 +2,16 @@
 
     python -m benchmarks.quantised_kernels
 
-DeepGEMM is timed beside the matmul if vLLM, whose wheel holds it, can be imported. It takes an input that is already
-rounded, and so do the rows "Triton" and "through cuBLAS". "As served" is the engine's choice, with the rounding.
+The rows "Triton" and "through cuBLAS" take an input that is already rounded, as DeepGEMM does. "As served" is the
+engine's choice, with the rounding.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from importlib.util import find_spec
-from typing import NamedTuple
 
 import torch
-from triton.testing import do_bench_cudagraph
 
+from benchmarks.timing import Case, report
 from latentserve.checkpoint.formats import WHOLE, find_format
 from latentserve.checkpoint.loader import Loader, Part
 from latentserve.checkpoint.scheme import Rule, Scheme
@@ -40,13 +37,6 @@ EXPERTS = [
 ]
 
 
-class Case(NamedTuple):
-    name: str
-    calls: list[Callable[[], object]]  # taken in turn, so that the weights do not stay in L2
-    bytes: float
-    flops: float
-
-
 def dummy(format: str, rows: int, columns: int, device: torch.device) -> Quantised:
     loader = Loader(None, device, torch.bfloat16, Scheme((Rule(FORMATS[format], ()),)))
     weight = loader.matrix([Part("matrix", (rows, columns), range(rows), range(columns))])
@@ -69,12 +59,6 @@ def matmul_cases(device: torch.device, rows: int = 7168, columns: int = 16384) -
             )
         yield Case(f"{name}, Triton", [partial(multiply, rounded, weight, out) for weight in weights], *cost)
         yield Case(f"{name}, as served", [partial(linear, x, weight) for weight in weights], *cost)
-        if find_spec("vllm") and device.type == "cuda":
-            from vllm.third_party.deep_gemm import fp8_gemm_nt
-
-            theirs = rounded.values, rounded.scales.T.contiguous().T
-            calls = [partial(fp8_gemm_nt, theirs, (weight.values, weight.scales), out) for weight in weights]
-            yield Case(f"{name}, DeepGEMM", calls, *cost)
 
 
 def expert_cases(device: torch.device) -> Iterator[Case]:
@@ -106,20 +90,5 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield from expert_cases(device)
 
 
-def measure(case: Case) -> None:
-    turn = itertools.cycle(case.calls)
-    case.calls[0]()
-    torch.cuda.synchronize()
-    seconds = do_bench_cudagraph(lambda: next(turn)(), rep=10, return_mode="median") / 1e3
-    rates = f"{case.bytes / seconds / 1e9:6.0f} GB/s {case.flops / seconds / 1e12:6.0f} TFLOP/s"
-    print(f"{case.name:44} {seconds * 1e6:9.1f} us {rates}", flush=True)
-
-
-def main() -> None:
-    print(torch.cuda.get_device_name())
-    for case in cases(torch.device("cuda")):
-        measure(case)
-
-
 if __name__ == "__main__":
-    main()
+    report(cases(torch.device("cuda")))

@@ -1,12 +1,12 @@
 """Time the kernels of sparse attention at DeepSeek V3.2's shape: python -m benchmarks.sparse_kernels"""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench_cudagraph
 
+from benchmarks.timing import Case, report
 from latentserve.ops.batch import Batch
 from latentserve.ops.cache_rows import CacheRows
 from latentserve.ops.index import IndexQueries, index_scores
@@ -55,17 +55,15 @@ def selecting(tokens: int, context: int) -> Call:
     return lambda: top_k.kernel(scores, batch, slice(0, tokens), 1, KEPT, out)
 
 
-def main() -> None:
-    print(torch.cuda.get_device_name())
-    cases = [("prefill attention", attention, 4096, 32768, False), ("decode attention", attention, 1, 32768, True)]
-    for name, make in (("index scores", scoring), ("top-k", selecting)):
-        cases += [(name, make, tokens, context) for tokens, context in ((1, 4096), (1, 131072), (512, 131072))]
-    for name, make, tokens, context, *others in cases:
+def cases() -> Iterator[Case]:
+    rows = [("Sparse prefill", attention, 4096, 32768, False), ("Sparse decode", attention, 1, 32768, True)]
+    for name, make in (("Index scores", scoring), ("Top-k", selecting)):
+        rows += [(name, make, tokens, context) for tokens, context in ((1, 4096), (1, 131072), (512, 131072))]
+    for name, make, tokens, context, *others in rows:
         with torch.device("cuda"):
             call = make(tokens, context, *others)
-        microseconds = do_bench_cudagraph(call, rep=10, return_mode="median") * 1e3
-        print(f"{name}, {tokens} tokens, context {context}: {microseconds:.1f} us", flush=True)
+        yield Case(f"{name}, {tokens} tokens, context {context}", [call])
 
 
 if __name__ == "__main__":
-    main()
+    report(cases())
