@@ -13,9 +13,9 @@ from pathlib import Path
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from latentserve.text.chat import Chat, ChatRequest
-from latentserve.text.template import read_templates
-from latentserve.text.tokenizer import load_tokenizer
+from latentserve.text.chat.prompt import Chat, ChatRequest
+from latentserve.text.chat.template import read_templates
+from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
 Case = tuple[str, ChatRequest, str]  # its name, the request and the expected prompt
 TALK = [{"role": role, "content": f"From the {role}. "} for role in ("system", "user", "assistant", "user")]

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.shapes import SHAPES, write_shape
 from latentserve import LLM, SamplingParams
-from latentserve.messages import Update
+from latentserve.protocol.request import Update
 
 CONTEXTS = (128, 8192, 32768, 65536, 131072, 262144)
 PROMPTS = (512, 32768, 65536)  # computed from nothing, as the longest is

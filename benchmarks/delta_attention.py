@@ -9,12 +9,11 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.timing import Case, report
-from latentserve.ops.batch import SHORT_SPAN
-from latentserve.ops.delta_attention import TAPS, DeltaCache, DeltaInputs, DeltaWeights, chunked_delta, recurrent_delta
-from latentserve.ops.dispatch import use_kernels
-from latentserve.ops.norm import Norm
+from latentserve.ops.kda.reference import TAPS, KDACache, KDAInputs, KDAWeights, kda_chunk, kda_recurrent
+from latentserve.ops.norm.reference import Norm
+from latentserve.ops.runtime.dispatch import use_kernels
+from latentserve.protocol.step import DECODE_SPAN, Work
 from latentserve.runner.inputs import StepInputs, unpack
-from latentserve.runner.plan import Work
 
 HEADS, WIDTH = 32, 128
 CASES = [(128, 1), (1, 8192), (1, 1), (8, 1), (8, 1024), (1, 512)]  # sequences, new tokens of each
@@ -34,15 +33,15 @@ def make_call(sequences: int, length: int, device: str = "cuda") -> Callable[[],
     packed = torch.from_numpy(step.pack(step.shape)).to(device)
     with use_kernels(False):
         batch = unpack(packed, step.shape, step.outline, zeros(sequences), zeros(sequences, 256), 64)
-    inputs = DeltaInputs(draw(tokens, 3, HEADS, WIDTH), draw(tokens, 2, HEADS, WIDTH), draw(tokens, HEADS))
+    inputs = KDAInputs(draw(tokens, 3, HEADS, WIDTH), draw(tokens, 2, HEADS, WIDTH), draw(tokens, HEADS))
     small = [draw(*shape, dtype=torch.float32) for shape in [*[(channels, TAPS)] * 3, (HEADS,), (channels,)]]
-    weights, out = DeltaWeights(*small, Norm(draw(WIDTH), 1e-5)), draw(tokens, HEADS, WIDTH)
-    copies = max(2, STATE_BYTES // (sequences * channels * WIDTH * 4)) if length <= SHORT_SPAN else 1
+    weights, out = KDAWeights(*small, Norm(draw(WIDTH), 1e-5)), draw(tokens, HEADS, WIDTH)
+    copies = max(2, STATE_BYTES // (sequences * channels * WIDTH * 4)) if length <= DECODE_SPAN else 1
     states = draw(copies, sequences, HEADS, WIDTH, WIDTH, dtype=torch.float32)
     rings = draw(copies, sequences, TAPS - 1, 3, HEADS, WIDTH)
     unused = draw(sequences, 0, 3, HEADS, WIDTH, dtype=torch.float32), zeros(sequences, HEADS)
-    caches = itertools.cycle(DeltaCache(state, ring, *unused) for state, ring in zip(states, rings, strict=True))
-    operation = recurrent_delta if length <= SHORT_SPAN else chunked_delta
+    caches = itertools.cycle(KDACache(state, ring, *unused) for state, ring in zip(states, rings, strict=True))
+    operation = kda_recurrent if length <= DECODE_SPAN else kda_chunk
     return lambda: operation.kernel(inputs, weights, next(caches), batch, out)
 
 

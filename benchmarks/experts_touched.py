@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.shapes import write_shape
 from latentserve.engine.core import start_core
-from latentserve.messages import CoreRequest
 from latentserve.options import EngineOptions
+from latentserve.protocol.request import CoreRequest
 
 SEQUENCES, PROMPT, STEPS = 8, 1024, 64
 

@@ -12,13 +12,12 @@ import time
 from unittest import mock
 
 from latentserve import LLM, SamplingParams
-from latentserve.cache.capacity import Capacity
-from latentserve.cache.manager import CacheManager
 from latentserve.engine.collector import rare_collections
-from latentserve.messages import CoreRequest
+from latentserve.protocol.request import CoreRequest
+from latentserve.protocol.step import Capacity, StepResult
 from latentserve.runner.inputs import StepInputs
-from latentserve.runner.plan import StepResult
 from latentserve.runner.runner import PendingResult
+from latentserve.scheduler.kv.manager import CacheManager
 from latentserve.scheduler.scheduler import Scheduler
 
 SEQUENCES, PROMPT, STEPS, PAGE = 256, 1024, 256, 64
@@ -33,7 +32,7 @@ def step_without_device(scheduler: Scheduler) -> float:
     step = scheduler.schedule()
     inputs = StepInputs(step.plan.work)
     inputs.pack(inputs.shape)
-    scheduler.finish(step, StepResult({work.slot: [1] for work in inputs.drawing}))
+    scheduler.finish(step, StepResult({work.slot: [1] for work in inputs.sampled_work}))
     return time.perf_counter() - begun
 
 
@@ -41,7 +40,9 @@ def step_without_device(scheduler: Scheduler) -> float:
 def scheduling_seconds(waiting: int, cached_prompts: int) -> float:
     """The cached prompts fill the cache, so that a new page evicts one of theirs."""
     pages = max(cached_prompts * PROMPT, SEQUENCES * (PROMPT + 2 * STEPS)) // PAGE
-    scheduler = Scheduler(CacheManager(Capacity(PAGE, pages, SEQUENCES), True), SEQUENCES * PROMPT, runs_ahead=False)
+    scheduler = Scheduler(
+        CacheManager(Capacity(PAGE, pages, SEQUENCES), True), SEQUENCES * PROMPT, overlap_scheduling=False
+    )
     for id in range(cached_prompts):
         scheduler.add(CoreRequest(id, random_prompt(), 1))
         step_without_device(scheduler)

@@ -11,11 +11,12 @@ import torch
 
 from benchmarks.timing import Case, rand, report
 from latentserve.ops.batch import Batch, Span
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.experts import Experts, run_experts
-from latentserve.ops.kernels import expanded_attention_hopper, tiles
-from latentserve.ops.kernels.expanded_attention import plan_passes
-from latentserve.ops.latent_attention import absorbed_attention
+from latentserve.ops.gemm import tiles
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.mla import prefill_hopper as expanded_attention_hopper
+from latentserve.ops.mla.prefill import plan_passes
+from latentserve.ops.mla.reference import mla_decode
+from latentserve.ops.moe.experts import Experts, run_experts
 from latentserve.ops.weight import Weight
 
 PAGE = 64
@@ -29,7 +30,7 @@ def decode(heads: int, sequences: int, context: int) -> Case:
     batch = Batch(slots, positions, slots, slots.long(), slots, table, PAGE, sequences, sequences, [], context)
     q = rand(sequences, heads, 512), rand(sequences, heads, 64)
     caches = [CacheRows(rand(sequences * context, 576)) for _ in range(4)]
-    calls = [partial(absorbed_attention.kernel, *q, cache, batch, 0.07) for cache in caches]
+    calls = [partial(mla_decode.kernel, *q, cache, batch, 0.07) for cache in caches]
     name = f"MLA decode, {heads} heads, batch {sequences}, {context} cached"
     return Case(name, calls, caches[0].values.nbytes, 2 * sequences * heads * context * (576 + 512))
 

@@ -19,7 +19,7 @@ from triton.testing import do_bench
 
 from benchmarks.shapes import Config, shape, write_shape
 from latentserve import LLM, SamplingParams
-from latentserve.runner.ceilings import measure_ceilings
+from latentserve.runner.startup.ceilings import measure_ceilings
 
 LAYERS = {"deepseek-v3.2": 6, "deepseek-v4-flash": 12}
 SHORT, LONG = 4096, 131072

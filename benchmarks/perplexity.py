@@ -17,8 +17,8 @@ from unittest.mock import patch
 import torch
 
 from latentserve import LLM, SamplingParams
-from latentserve.ops.linear import linear
-from latentserve.ops.rounding import round_input
+from latentserve.ops.gemm.reference import linear
+from latentserve.ops.quant.reference import quantise_input
 from latentserve.ops.weight import Quantised, Weight
 from latentserve.options import DEFAULT_MODEL
 
@@ -47,7 +47,7 @@ def rounding_inputs() -> AbstractContextManager[object]:
     def rounded(x: torch.Tensor, weight: Weight, *, norm: Any = None, normed: Any = None, **rest: Any) -> torch.Tensor:
         if not isinstance(weight, Quantised):
             return exact(x, weight, norm=norm, normed=normed, **rest)
-        values, scales = round_input.reference(x, weight, norm, normed)
+        values, scales = quantise_input.reference(x, weight, norm, normed)
         return exact(values.float() * scales.repeat_interleave(weight.block[1], 1)[:, : weight.columns], weight, **rest)
 
     return patch.object(linear, "reference", rounded)

@@ -12,8 +12,8 @@ from latentserve import LLM
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.runner.forecast import forecast
-from latentserve.runner.memory import GIB
+from latentserve.runner.startup.memory import GIB
+from latentserve.runner.startup.planner import forecast
 
 
 def compare(name: str, layers: int | None = None) -> None:

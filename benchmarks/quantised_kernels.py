@@ -15,11 +15,11 @@ from benchmarks.timing import Case, report
 from latentserve.checkpoint.formats import WHOLE, find_format
 from latentserve.checkpoint.loader import Loader, Part
 from latentserve.checkpoint.scheme import Rule, Scheme
-from latentserve.ops.experts import Experts, run_experts
-from latentserve.ops.kernels.format_tiles import OWN_MATMUL_TOKENS
-from latentserve.ops.kernels.library_fp8 import library_product, library_takes, round_for_library
-from latentserve.ops.kernels.linear import linear, multiply
-from latentserve.ops.kernels.rounding import round_input
+from latentserve.ops.gemm.cublas_fp8 import library_product, library_takes, round_for_library
+from latentserve.ops.gemm.format_tiles import OWN_MATMUL_TOKENS
+from latentserve.ops.gemm.kernels import linear, multiply
+from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.quant.kernels import quantise_input
 from latentserve.ops.weight import Quantised
 
 FORMATS = {
@@ -50,7 +50,7 @@ def matmul_cases(device: torch.device, rows: int = 7168, columns: int = 16384) -
     weights = [dummy("FP8", rows, columns, device) for _ in range(2)]
     for tokens in (16, 4096):
         x = torch.randn(tokens, columns, device=device).bfloat16()
-        rounded, out = round_input(x, weights[0]), x.new_empty(tokens, rows)
+        rounded, out = quantise_input(x, weights[0]), x.new_empty(tokens, rows)
         name, cost = f"FP8 {tokens} x {rows} x {columns}", (rows * columns, 2 * tokens * rows * columns)
         if tokens > OWN_MATMUL_TOKENS and library_takes(weights[0]):
             for_library = round_for_library(x, weights[0])

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from benchmarks.timing import Case, report
 from latentserve.ops.batch import Batch
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.index import IndexQueries, index_scores
-from latentserve.ops.sparse_attention import Selection, sparse_attention
-from latentserve.ops.top_k import top_k
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.sparse.attention import Selection, sparse_attention
+from latentserve.ops.sparse.indexer import IndexQueries, index_scores
+from latentserve.ops.sparse.top_k import top_k
+from latentserve.protocol.step import Work
 from latentserve.runner.inputs import StepInputs, unpack
-from latentserve.runner.plan import Work
 
 HEADS, RANK, ROTARY, INDEX_HEADS, INDEX_WIDTH, KEPT, PAGE = 128, 512, 64, 64, 128, 2048, 64
 COPIES = 8  # of a cache, over which decode calls take turns so that it does not stay in L2

@@ -7,13 +7,13 @@ from latentserve.sampling_params import SamplingParams, StructuredOutputsParams
 from latentserve.version import __version__
 
 if TYPE_CHECKING:
-    from latentserve.engine.llm import LLM
-    from latentserve.engine.outputs import CompletionOutput, RequestOutput
+    from latentserve.frontend.llm import LLM
+    from latentserve.frontend.outputs import CompletionOutput, RequestOutput
 
 __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams", "__version__"]
 
 # Imported at first use, so that importing any one module of the package stays cheap.
-_HOMES = {"LLM": "engine.llm", "CompletionOutput": "engine.outputs", "RequestOutput": "engine.outputs"}
+_HOMES = {"LLM": "frontend.llm", "CompletionOutput": "frontend.outputs", "RequestOutput": "frontend.outputs"}
 
 
 def __getattr__(name: str) -> Any:

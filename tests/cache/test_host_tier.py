@@ -7,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentserve import SamplingParams
-from latentserve.cache import host_memory
-from latentserve.cache.capacity import Capacity
 from latentserve.errors import ConfigError
-from latentserve.messages import CoreRequest
 from latentserve.options import EngineOptions
-from latentserve.runner.plan import LAST_DRAWN, StepResult
+from latentserve.protocol.request import CoreRequest
+from latentserve.protocol.step import LAST_SAMPLED, Capacity, StepResult
+from latentserve.runner import offload as host_memory
 from latentserve.scheduler.choice import new_scheduler
 from tests.support.checkpoints import random_prompts
 from tests.support.tiny import assert_same, run, tiny_llm
@@ -113,7 +112,7 @@ class Device:
 
     def _compute(self, work, sequence, result):
         tokens, start = list(work.token_ids), work.start
-        if tokens[0] == LAST_DRAWN:
+        if tokens[0] == LAST_SAMPLED:
             tokens[0], start = self.last[work.slot]
         context = truth(sequence.request.prompt, start)
         for position in range(start):
@@ -123,7 +122,7 @@ class Device:
             context = [*context, token]
             self.pages.setdefault(self.table[work.slot, position // PAGE], {})[position % PAGE] = context
         self.slots[work.slot] = context
-        if work.draws:
+        if work.samples:
             first = len(context) - work.drafts
             drawn = [next_token(context[:first])]
             while len(drawn) <= work.drafts and drawn[-1] == context[first + len(drawn) - 1]:
@@ -161,27 +160,29 @@ requests = st.lists(
 )
 
 
-@mock.patch("latentserve.cache.manager.SHORT_SPAN", 4)
+@mock.patch("latentserve.scheduler.kv.manager.DECODE_SPAN", 4)
 @settings(max_examples=300)
 @given(capacities, requests, st.sampled_from([3, 8, 64]), st.booleans(), st.sampled_from([0, 3]))
-def test_every_step_finds_its_own_context(capacity, requests, budget, runs_ahead, drafts):
-    check_outputs(capacity, requests, budget, runs_ahead, drafts)
+def test_every_step_finds_its_own_context(capacity, requests, budget, overlap_scheduling, drafts):
+    check_outputs(capacity, requests, budget, overlap_scheduling, drafts)
 
 
 def test_a_snapshot_that_is_replaced_before_it_is_written_does_not_reach_the_host():
     capacity = Capacity(PAGE, 12, 2, 1, True, host_pages=8, host_snapshots=8, staged_pages=1)
-    check_outputs(capacity, [(0, 9, 1, 9), (1, 9, 1, 0), (2, 9, 1, 9), (1, 9, 1, 0)], 64, runs_ahead=False, drafts=0)
+    check_outputs(
+        capacity, [(0, 9, 1, 9), (1, 9, 1, 0), (2, 9, 1, 9), (1, 9, 1, 0)], 64, overlap_scheduling=False, drafts=0
+    )
 
 
-def check_outputs(capacity, requests, budget, runs_ahead, drafts):
+def check_outputs(capacity, requests, budget, overlap_scheduling, drafts):
     config = {"method": "ngram", "num_speculative_tokens": drafts, "back_off": False} if drafts else None
-    scheduler = new_scheduler(capacity, budget, runs_ahead, EngineOptions(speculative_config=config))
+    scheduler = new_scheduler(capacity, budget, overlap_scheduling, EngineOptions(speculative_config=config))
     device, in_flight, outputs, expected = Device(capacity), [], {}, {}
 
     def step():
         if planned := scheduler.schedule():
             in_flight.append((planned, device.run(planned)))
-        if len(in_flight) > (runs_ahead and planned is not None):
+        if len(in_flight) > (overlap_scheduling and planned is not None):
             for update in scheduler.finish(*in_flight.pop(0)):
                 outputs[update.id] += update.token_ids
 

@@ -32,7 +32,7 @@ def test_prompts_take_one_step_and_leave_their_snapshots(monkeypatch, kind, page
     with tiny_llm(kind, device=device, max_num_batched_tokens=1024, snapshot_memory_gb=0.01) as llm:
         plans = recorded_plans(llm, monkeypatch)
         assert_hits_match(llm, kind, device, prompts, [0] * 4)
-        assert [work.draws for work in plans[0].work] == [True] * 4
+        assert [work.samples for work in plans[0].work] == [True] * 4
         assert_hits_match(llm, kind, device, prompts, [page, 0, page, 0])
 
 

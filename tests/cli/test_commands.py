@@ -9,7 +9,7 @@ import pytest
 from latentserve.cli import flags
 from latentserve.cli.main import COMMANDS, main, parse
 from latentserve.cli.serve import server_settings
-from latentserve.engine.model_text import TextOptions
+from latentserve.frontend.model_text import TextOptions
 from latentserve.options import DEFAULT_MODEL, EngineOptions
 from latentserve.server.settings import ServerSettings
 from tests.server.harness import ENVIRONMENT, ROOT, TINY_FLAGS, write_model
@@ -30,7 +30,7 @@ def test_defaults(monkeypatch):
 def test_a_vllm_command_line(monkeypatch):
     notices = []
     monkeypatch.setattr(
-        "latentserve.engine.keywords.logger.warning", lambda form, *values: notices.append(form % values)
+        "latentserve.frontend.keywords.logger.warning", lambda form, *values: notices.append(form % values)
     )
     line = """serve my_model --max_model_len=32K --max-num-batched-tokens 2k --gpu_memory_utilization 0.5
         --no-enable-prefix-caching --enforce-eager --hf-overrides {"a_b":1} --revision=my_branch --trust-remote-code

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from latentserve import SamplingParams
-from latentserve.messages import CoreRequest
+from latentserve.protocol.request import CoreRequest
 from latentserve.runner import runner
 from tests.support.checkpoints import generate, random_prompts, write_checkpoint
 from tests.support.families import FAMILIES

@@ -7,10 +7,10 @@ from latentserve.layers import sparse_attention
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
 from latentserve.models.source import ModelSource
-from latentserve.ops.dispatch import use_kernels
+from latentserve.ops.runtime.dispatch import use_kernels
 from latentserve.options import EngineOptions
 from tests.support.checkpoints import SMALL, errors, generate, random_prompts, write_checkpoint
-from tests.support.offline import assert_compiles, every_card, rehearse_model
+from tests.support.offline import assert_compiles, every_card, warm_up_model
 
 TOP_K = 24
 COMMON = SMALL | {
@@ -91,11 +91,11 @@ def test_interpreted_kernels_match_in_a_step_of_every_kind_of_span(tmp_path, mon
 @every_card
 @pytest.mark.parametrize(("name", "cache"), [("deepseek-v3.2", "auto"), ("glm-5", "fp8")])
 def test_whole_model_compiles(capability, name, cache):
-    assert_compiles(rehearse, capability, name, cache)
+    assert_compiles(warm_up, capability, name, cache)
 
 
-def rehearse(name, cache):
-    rehearse_model(shape(name, layers=1), kv_cache_dtype=cache)
+def warm_up(name, cache):
+    warm_up_model(shape(name, layers=1), kv_cache_dtype=cache)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

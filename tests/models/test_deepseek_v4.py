@@ -8,18 +8,18 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import shape
-from latentserve.cache.capacity import Capacity
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.errors import ConfigError
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
 from latentserve.models.source import ModelSource
-from latentserve.ops.dispatch import use_kernels
+from latentserve.ops.runtime.dispatch import use_kernels
 from latentserve.options import EngineOptions
+from latentserve.protocol.step import Capacity
 from tests.support.batches import make_batch
 from tests.support.checkpoints import SMALL, VOCAB, Checkpoint, errors, generate, random_oracle, random_prompts
-from tests.support.offline import assert_compiles, every_card, rehearse_model
+from tests.support.offline import assert_compiles, every_card, warm_up_model
 
 PAGE, CPU = 256, torch.device("cpu")
 FLASH = {key: value for key, value in shape("deepseek-v4-flash").items() if key != "quantization_config"}
@@ -249,7 +249,7 @@ def test_variants_are_refused_by_name(change):
 
 
 def three_layers():
-    rehearse_model(shape("deepseek-v4-flash", layers=3) | {"compress_ratios": [0, 4, 128], "num_hash_layers": 1})
+    warm_up_model(shape("deepseek-v4-flash", layers=3) | {"compress_ratios": [0, 4, 128], "num_hash_layers": 1})
 
 
 @pytest.mark.slow

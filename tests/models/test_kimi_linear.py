@@ -48,7 +48,7 @@ SLOT_GIB = 2 * 4 * (2 * 16 * 16 + 3 * 3 * 2 * 16 + 2) / 2**30  # two layers of s
 
 @pytest.fixture(autouse=True)
 def _small_poisoned_cache(monkeypatch, poisoned_memory):
-    monkeypatch.setattr("latentserve.runner.memory.CPU_CACHE_BYTES", 8 << 20)
+    monkeypatch.setattr("latentserve.runner.startup.memory.CPU_CACHE_BYTES", 8 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +163,7 @@ def test_a_shared_beginning_gets_a_snapshot_when_it_is_seen_again(checkpoint):
 
 
 def test_a_long_prompt_leaves_snapshots_on_the_way(checkpoint, monkeypatch):
-    monkeypatch.setattr("latentserve.cache.manager.SNAPSHOT_INTERVAL", 2 * PAGE)
+    monkeypatch.setattr("latentserve.scheduler.kv.manager.SNAPSHOT_INTERVAL", 2 * PAGE)
     llm, (prompt, ending) = checkpoint.llm(), random_prompts(270, 10)
     assert cached_tokens(checkpoint, llm, prompt) == [0]
     assert cached_tokens(checkpoint, llm, prompt[:200] + ending) == [128]
@@ -205,19 +205,19 @@ def test_choices_share_the_prompt_and_then_part(checkpoint):
         del result.outputs[0]
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_preemption(checkpoint, runs_ahead):
-    llm = checkpoint.llm(num_gpu_blocks_override=5, async_scheduling=runs_ahead)
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_preemption(checkpoint, overlap_scheduling):
+    llm = checkpoint.llm(num_gpu_blocks_override=5, async_scheduling=overlap_scheduling)
     cached_tokens(checkpoint, llm, *random_prompts(60, 125, 58), max_tokens=12)
     assert llm._core.stats().preemptions > 0
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_rejected_drafts_leave_no_trace(checkpoint, runs_ahead):
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_rejected_drafts_leave_no_trace(checkpoint, overlap_scheduling):
     speculation = {"method": "ngram", "num_speculative_tokens": 6, "back_off": False}
-    llm = checkpoint.llm(speculative_config=speculation, async_scheduling=runs_ahead, max_num_batched_tokens=60)
+    llm = checkpoint.llm(speculative_config=speculation, async_scheduling=overlap_scheduling, max_num_batched_tokens=60)
     prompts = random_prompts(7, 66, 100, vocab=2)
-    for cached in (0, 64):  # one snapshot is taken after a short span, whose last tokens are not yet in the state
+    for cached in (0, 64):  # one snapshot is taken after a decode span, whose last tokens are not yet in the state
         results = generate(llm, prompts, max_tokens=24, temperature=1, seed=cached, logit_bias={0: 100, 1: 100})
         assert [result.num_cached_tokens for result in results] == [0, cached, cached]
         for result in results:
@@ -227,7 +227,7 @@ def test_rejected_drafts_leave_no_trace(checkpoint, runs_ahead):
 
 
 def test_requests_wait_when_memory_limits_the_slots(checkpoint, monkeypatch):
-    monkeypatch.setattr("latentserve.runner.memory.CPU_CACHE_BYTES", int(6 * SLOT_GIB * 2**30))
+    monkeypatch.setattr("latentserve.runner.startup.memory.CPU_CACHE_BYTES", int(6 * SLOT_GIB * 2**30))
     llm, seen = checkpoint.llm(), []
     step = llm._core.step
     monkeypatch.setattr(llm._core, "step", lambda: seen.append(llm._core.stats()) or step())
@@ -242,9 +242,9 @@ def test_requests_wait_when_memory_limits_the_slots(checkpoint, monkeypatch):
     budget=st.sampled_from([23, 64, 200]),
     pages=st.integers(3, 8),
     snapshots=st.integers(1, 3),
-    runs_ahead=st.booleans(),
+    overlap_scheduling=st.booleans(),
 )
-def test_results_do_not_depend_on_the_schedule(checkpoint, cuts, budget, pages, snapshots, runs_ahead):
+def test_results_do_not_depend_on_the_schedule(checkpoint, cuts, budget, pages, snapshots, overlap_scheduling):
     torch.manual_seed(1)
     (stem,) = random_prompts(130)
     llm = checkpoint.llm(
@@ -252,7 +252,7 @@ def test_results_do_not_depend_on_the_schedule(checkpoint, cuts, budget, pages, 
         max_num_batched_tokens=budget,
         num_gpu_blocks_override=pages,
         snapshot_memory_gb=(snapshots + 0.5) * SLOT_GIB,
-        async_scheduling=runs_ahead,
+        async_scheduling=overlap_scheduling,
     )
     cached_tokens(checkpoint, llm, *(stem[:shared] + random_prompts(own)[0] for shared, own in cuts))
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from latentserve.layers.rope import RopeConfig
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.grouped_attention import grouped_attention, rotate_and_store
-from latentserve.ops.latent_attention import absorbed_attention, expanded_attention, store_and_absorb
+from latentserve.ops.gqa.reference import gqa_attention, rotate_and_store
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.mla.reference import mla_decode, mla_prefill, store_and_absorb
 from tests.support.batches import make_batch, pages_needed
 from tests.support.kernels import (
     DEVICE,
@@ -82,12 +82,15 @@ def test_rotation_far_into_a_context():
 def check_absorbed(spans, heads, dtype=DTYPE, padding=0, first_page=0):
     batch = make_batch(spans, DEVICE, padding=padding, first_page=first_page)
     cache = filled_cache(batch, first_page + pages_needed(spans), [RANK, ROTARY], dtype)
-    q_latent, q_rotary = rand(batch.num_short_tokens, heads, RANK), padded(rand(batch.num_short_tokens, heads, ROTARY))
+    q_latent, q_rotary = (
+        rand(batch.num_decode_tokens, heads, RANK),
+        padded(rand(batch.num_decode_tokens, heads, ROTARY)),
+    )
     arguments = q_latent, q_rotary, cache, batch, 2 * RANK**-0.5
-    got = absorbed_attention.kernel(*arguments)
-    assert_close(got, absorbed_attention.reference(*arguments))
+    got = mla_decode.kernel(*arguments)
+    assert_close(got, mla_decode.reference(*arguments))
     for _ in range(REPEATS):
-        assert torch.equal(absorbed_attention.kernel(*arguments), got)
+        assert torch.equal(mla_decode.kernel(*arguments), got)
 
 
 @pytest.mark.parametrize("heads", [16, 20, 128] if ON_GPU else [3, 20, 70])
@@ -108,7 +111,7 @@ def test_absorbed_attention_of_many_uneven_contexts(heads):
 
 
 def test_merging_empty_pieces_changes_nothing():
-    from latentserve.ops.kernels.absorbed_attention import merge
+    from latentserve.ops.mla.decode import merge
 
     partial, log_sums = rand(5, 2, RANK), torch.full((5, 2), -torch.inf, device=DEVICE)
     log_sums[2] = -3.0
@@ -121,13 +124,13 @@ def check_expanded(spans, heads, nope, value, dtype=DTYPE, first_page=0):
     cache = filled_cache(batch, first_page + pages_needed(spans), [RANK, ROTARY], dtype)
     q, kv_up = padded(rand(len(batch.positions), heads, nope + ROTARY)), random_weight(heads * (nope + value), RANK)
     got, want = (q.new_empty(len(q), heads, value) for _ in range(2))
-    expanded_attention.kernel(q, kv_up, cache, batch, nope**-0.5, got)
-    expanded_attention.reference(q, kv_up, cache, batch, nope**-0.5, want)
-    assert_close(got[batch.num_short_tokens :], want[batch.num_short_tokens :])
-    assert got[: batch.num_short_tokens].isnan().all()
+    mla_prefill.kernel(q, kv_up, cache, batch, nope**-0.5, got)
+    mla_prefill.reference(q, kv_up, cache, batch, nope**-0.5, want)
+    assert_close(got[batch.num_decode_tokens :], want[batch.num_decode_tokens :])
+    assert got[: batch.num_decode_tokens].isnan().all()
     for _ in range(REPEATS):
-        expanded_attention.kernel(q, kv_up, cache, batch, nope**-0.5, want)
-        assert torch.equal(want[batch.num_short_tokens :], got[batch.num_short_tokens :])
+        mla_prefill.kernel(q, kv_up, cache, batch, nope**-0.5, want)
+        assert torch.equal(want[batch.num_decode_tokens :], got[batch.num_decode_tokens :])
 
 
 @pytest.mark.parametrize(("heads", "nope", "value"), HEADS)
@@ -139,15 +142,15 @@ def test_expanded_attention_of_fresh_and_cached_prompts(heads, nope, value):
 @pytest.mark.parametrize("hopper", [True, False], ids=["own", "other-cards"])
 @pytest.mark.parametrize(("heads", "nope", "value"), HEADS[:2])
 def test_expanded_attention_of_long_prompts_in_passes(monkeypatch, hopper, heads, nope, value):
-    monkeypatch.setattr("latentserve.ops.kernels.expanded_attention.SCRATCH_BYTES", 20 << 20)
+    monkeypatch.setattr("latentserve.ops.mla.prefill.SCRATCH_BYTES", 20 << 20)
     if not hopper:
-        monkeypatch.setattr("latentserve.ops.kernels.expanded_attention_hopper.suits", lambda *_: False)
+        monkeypatch.setattr("latentserve.ops.mla.prefill_hopper.suits", lambda *_: False)
     check_expanded([(0, 17), (1000, 3001), (0, 1024), (5000, 65)], heads, nope, value)
 
 
 @CACHE_DTYPES
 def test_expanded_attention_in_several_passes(monkeypatch, dtype):
-    monkeypatch.setattr("latentserve.ops.kernels.expanded_attention.SCRATCH_BYTES", 1)
+    monkeypatch.setattr("latentserve.ops.mla.prefill.SCRATCH_BYTES", 1)
     check_expanded([(0, 17), (200, 140)], *HEADS[0], dtype)
 
 
@@ -177,4 +180,4 @@ def test_grouped_attention(dtype, spans, padding, width):
     assert_close(view[:, :6], qkv[:, :6])
     assert_same_rows_written(got, want, batch.cache_rows, widths)
     arguments = view[:, :6], want, batch, width**-0.5
-    assert_close(grouped_attention.kernel(*arguments), grouped_attention.reference(*arguments))
+    assert_close(gqa_attention.kernel(*arguments), gqa_attention.reference(*arguments))

@@ -5,17 +5,17 @@ import torch
 
 from benchmarks.shapes import shape
 from latentserve.layers.rope import RopeConfig
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.grouped_attention import grouped_attention, rotate_and_store
-from latentserve.ops.latent_attention import absorbed_attention, expanded_attention, store_and_absorb
-from latentserve.ops.norm import Norm
+from latentserve.ops.gqa.reference import gqa_attention, rotate_and_store
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.mla.reference import mla_decode, mla_prefill, store_and_absorb
+from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 from tests.support.batches import make_batch
-from tests.support.offline import assert_compiles, every_card, rehearse_model
+from tests.support.offline import assert_compiles, every_card, warm_up_model
 
 
 def latent_model(name, kv_cache_dtype="auto"):
-    rehearse_model(shape(name, layers=2), kv_cache_dtype=kv_cache_dtype)
+    warm_up_model(shape(name, layers=2), kv_cache_dtype=kv_cache_dtype)
 
 
 @every_card
@@ -38,11 +38,11 @@ def other_attention():
         q, cache = empty(45, heads, nope + 64), rows(576, 2, dtype)
         kv_up = Weight(empty(heads * (nope + value), 512), heads * (nope + value), 512)
         q_latent = store_and_absorb(q, empty(45, 576), Norm(empty(512), 1e-6), rope, kv_up, cache, batch, 5)
-        absorbed_attention(q_latent, q[:5, :, nope:], cache, batch, 0.1)
-        expanded_attention(q, kv_up, cache, batch, 0.1, empty(45, heads, value))
+        mla_decode(q_latent, q[:5, :, nope:], cache, batch, 0.1)
+        mla_prefill(q, kv_up, cache, batch, 0.1, empty(45, heads, value))
         rotate_and_store(empty(45, 15, 64), 9, rope, rows(384, 6, dtype), batch)
-        grouped_attention(empty(45, 9, 64), rows(384, 6, dtype), batch, 0.1)
-    absorbed_attention(q_latent, q[:5, :, nope:], rows(576, 2, torch.bfloat16), batch, 0.1)
+        gqa_attention(empty(45, 9, 64), rows(384, 6, dtype), batch, 0.1)
+    mla_decode(q_latent, q[:5, :, nope:], rows(576, 2, torch.bfloat16), batch, 0.1)
 
 
 @every_card

@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from latentserve.ops.batch import Cut
-from latentserve.ops.delta_attention import (
+from latentserve.ops.kda.reference import (
     TAPS,
-    DeltaCache,
-    DeltaInputs,
-    DeltaWeights,
-    chunked_delta,
-    chunked_delta_with_cuts,
-    recurrent_delta,
+    KDACache,
+    KDAInputs,
+    KDAWeights,
+    kda_chunk,
+    kda_chunk_with_cuts,
+    kda_recurrent,
 )
-from latentserve.ops.dispatch import use_kernels
+from latentserve.ops.runtime.dispatch import use_kernels
+from latentserve.protocol.step import Cut
 from tests.support.batches import make_batch
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand, random_norm
 from tests.support.offline import assert_compiles, every_card
@@ -29,16 +29,16 @@ def random_weights(heads=HEADS, width=WIDTH, log_rate=0.0, decay_bias=-3.0):
         return rand(*shape, dtype=torch.float32)
 
     taps = (draw(heads * width, TAPS) / 2 for _ in range(3))
-    return DeltaWeights(*taps, draw(heads) + log_rate, 2 * draw(heads * width) + decay_bias, random_norm(width))
+    return KDAWeights(*taps, draw(heads) + log_rate, 2 * draw(heads * width) + decay_bias, random_norm(width))
 
 
 def random_inputs(tokens, heads=HEADS, width=WIDTH):
     qkv, gates, beta = (padded(rand(tokens, columns)) for columns in (3 * heads * width, 2 * heads * width, heads))
-    return DeltaInputs(qkv.unflatten(1, (3, heads, width)), gates.unflatten(1, (2, heads, width)), beta)
+    return KDAInputs(qkv.unflatten(1, (3, heads, width)), gates.unflatten(1, (2, heads, width)), beta)
 
 
 def unwritten_cache(slots, drafts=0, heads=HEADS, width=WIDTH, device=DEVICE, dtype=DTYPE):
-    return DeltaCache(
+    return KDACache(
         torch.empty(slots, heads, width, width, device=device),
         torch.empty(slots, TAPS - 1 + drafts, 3, heads, width, device=device, dtype=dtype),
         torch.empty(slots, drafts, 3, heads, width, device=device),
@@ -62,15 +62,15 @@ def used_cache(batch, drafts=0, **sizes):
 
 def run(form, inputs, weights, cache, batch):
     out = inputs.qkv.new_empty(inputs.qkv[:, 0].shape)
-    if batch.num_short_spans:
-        getattr(recurrent_delta, form)(inputs, weights, cache, batch, out)
-    if batch.long_spans:
-        getattr(chunked_delta, form)(inputs, weights, cache, batch, out)
+    if batch.num_decode_spans:
+        getattr(kda_recurrent, form)(inputs, weights, cache, batch, out)
+    if batch.prefill_spans:
+        getattr(kda_chunk, form)(inputs, weights, cache, batch, out)
     return out
 
 
 def assert_kernels_match(batch, inputs, weights, cache, tolerance=TOLERANCE):
-    expected_cache = DeltaCache(*(tensor.clone() for tensor in cache))
+    expected_cache = KDACache(*(tensor.clone() for tensor in cache))
     expected = run("reference", inputs, weights, expected_cache, batch)
     assert expected.isfinite().all()
     assert_close(run("kernel", inputs, weights, cache, batch), expected, tolerance)
@@ -104,22 +104,22 @@ def test_a_cut_changes_no_result_and_leaves_what_a_step_that_ended_there_would(k
     batch = make_batch([(7, 1), (63, 20), (0, 17), (30, 99)], DEVICE)
     _, first, _, last = batch.host_spans()
     inputs, weights = random_inputs(137), random_weights()
-    cache = DeltaCache(*(torch.cat([tensor, tensor[-1:]]) for tensor in used_cache(batch, drafts)))
-    uncut = DeltaCache(*(tensor.clone() for tensor in cache))
+    cache = KDACache(*(torch.cat([tensor, tensor[-1:]]) for tensor in used_cache(batch, drafts)))
+    uncut = KDACache(*(tensor.clone() for tensor in cache))
     batch.cuts = [Cut(last.slot, 128, 4), Cut(first.slot, 64, 5)]
     for before, _, snapshot in batch.cut_spans():
         for tensor in uncut:
             tensor[snapshot] = tensor[before.slot]
-        alone = DeltaCache(*(tensor[snapshot:] for tensor in uncut))
+        alone = KDACache(*(tensor[snapshot:] for tensor in uncut))
         shorter = make_batch([(before.start, before.length)], DEVICE)
-        shorter.long_spans, part = shorter.host_spans(), DeltaInputs(*(each[before.rows] for each in inputs))
-        chunked_delta.reference(part, weights, alone, shorter, torch.empty_like(part.qkv[:, 0]))
+        shorter.prefill_spans, part = shorter.host_spans(), KDAInputs(*(each[before.rows] for each in inputs))
+        kda_chunk.reference(part, weights, alone, shorter, torch.empty_like(part.qkv[:, 0]))
     expected = run("reference", inputs, weights, uncut, batch)
 
     out = torch.empty_like(expected)
     with use_kernels(kernels):
-        recurrent_delta(inputs, weights, cache, batch, out)
-        chunked_delta_with_cuts(inputs, weights, cache, batch, out)
+        kda_recurrent(inputs, weights, cache, batch, out)
+        kda_chunk_with_cuts(inputs, weights, cache, batch, out)
     assert_close(out, expected, TOLERANCE)
     assert_close(cache.state, uncut.state, TOLERANCE)
     assert torch.equal(cache.recent.nan_to_num(), uncut.recent.nan_to_num())
@@ -128,7 +128,7 @@ def test_a_cut_changes_no_result_and_leaves_what_a_step_that_ended_there_would(k
 
 def test_more_padding_tokens_than_spans():
     batch = make_batch([(3, 2)], DEVICE, padding=6)
-    batch.num_short_spans = 2
+    batch.num_decode_spans = 2
     assert_kernels_match(batch, random_inputs(8), random_weights(), used_cache(batch))
 
 
@@ -171,9 +171,9 @@ def test_published_shapes_match_and_repeat_bit_for_bit(heads, drafts):
     """Each of these is compiled on its own. They fill the card, so that a race would show."""
     batch = make_batch([(9, 1), (70, 4), (0, 700), (64, 1343)], DEVICE)
     qkv, _, beta = rand(2048, 3 * heads * 128 + 256 + heads).split([3 * heads * 128, 256, heads], 1)
-    inputs = DeltaInputs(qkv.unflatten(1, (3, heads, 128)), rand(2048, 2, heads, 128), beta)
+    inputs = KDAInputs(qkv.unflatten(1, (3, heads, 128)), rand(2048, 2, heads, 128), beta)
     weights, before = random_weights(heads), used_cache(batch, drafts, heads=heads)
-    caches = [DeltaCache(*(tensor.clone() for tensor in before)) for _ in range(20)]
+    caches = [KDACache(*(tensor.clone() for tensor in before)) for _ in range(20)]
     first, *others = (run("kernel", inputs, weights, cache, batch) for cache in caches)
     assert all(torch.equal(out, first) for out in others)
     assert all(torch.equal(cache.state[:-1], caches[0].state[:-1]) for cache in caches)
@@ -191,7 +191,7 @@ def test_8192_tokens_by_the_recurrent_kernel():
 
 def run_part(form, inputs, weights, cache, start, length, wrong=0):
     """The last `wrong` tokens are replaced by others."""
-    part = DeltaInputs(*(each[start : start + length].clone() for each in inputs))
+    part = KDAInputs(*(each[start : start + length].clone() for each in inputs))
     for each in part:
         each[length - wrong :].normal_()
     return run(form, part, weights, cache, make_batch([(start, length)], DEVICE))[: length - wrong]
@@ -199,7 +199,7 @@ def run_part(form, inputs, weights, cache, start, length, wrong=0):
 
 @pytest.mark.parametrize("form", ["reference", "kernel"])
 def test_rollback_is_exact(form):
-    """Six drafts and every accept count, then a long span, against the same tokens without drafts."""
+    """Six drafts and every accept count, then a prefill span, against the same tokens without drafts."""
     heads, drafts, kept = 1, 6, [3, 7, 1, 2, 6, 1, 4, 5]
     inputs, weights = random_inputs(sum(kept) + 20, heads), random_weights(heads)
     plain, drafting, start = unwritten_cache(1, 0, heads), unwritten_cache(1, drafts, heads), 0
@@ -220,7 +220,7 @@ def test_a_slot_past_element_two_to_the_31():
     inputs, weights = random_inputs(41), random_weights()
     low, high = unwritten_cache(1), unwritten_cache(slots)
     for start, length in [(0, 40), (40, 1)]:
-        batch, part = make_batch([(start, length)], DEVICE), DeltaInputs(*(x[start : start + length] for x in inputs))
+        batch, part = make_batch([(start, length)], DEVICE), KDAInputs(*(x[start : start + length] for x in inputs))
         expected = run("kernel", part, weights, low, batch)
         batch.spans[:, 0] = slots - 1
         assert torch.equal(run("kernel", part, weights, high, batch), expected)
@@ -233,7 +233,7 @@ def launch_at_full_size():
         batch = make_batch([(5, 2), (0, 100)], "cpu")
     batch.spans = batch.spans.to("meta")
     shapes = (3, heads, width), (2, heads, width), (heads,)
-    inputs = DeltaInputs(*(torch.empty(102, *shape, dtype=half) for shape in shapes))
+    inputs = KDAInputs(*(torch.empty(102, *shape, dtype=half) for shape in shapes))
     weights = random_weights(heads, width)
     weights = weights._replace(norm=weights.norm._replace(weight=weights.norm.weight.to(half)))
     run("kernel", inputs, weights, unwritten_cache(2, 3, heads, width, "meta", half), batch)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from latentserve.ops.drafts import Frontier, accept, resume
-from latentserve.ops.units import Units, move_units
+from latentserve.ops.kv.units import Units, move_units
+from latentserve.ops.sampling.drafts import Frontier, accept, resume
 from tests.support.kernels import DEVICE
 from tests.support.offline import assert_compiles, every_card
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from latentserve.ops.hyper import SHARES, STREAMS, StreamMixer, read_streams, write_streams
-from latentserve.ops.kernels import hyper
+from latentserve.ops.mhc import kernels as hyper
+from latentserve.ops.mhc.reference import SHARES, STREAMS, StreamMixer, read_streams, write_streams
 from tests.support.kernels import ON_GPU, assert_close, padded, rand
 
 SIZES = [(1, 1088), (19, 72)] + [(1, 4096), (200, 4096), (1000, 7168)] * ON_GPU

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from latentserve.ops.batch import embed, locate_tokens
-from latentserve.ops.linear import gated_linear, grouped_linear, linear
-from latentserve.ops.norm import rms_norm
+from latentserve.ops.embedding.reference import embed, locate_tokens
+from latentserve.ops.gemm.reference import gated_linear, grouped_linear, linear
+from latentserve.ops.norm.reference import rms_norm
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand, random_norm, random_weight
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from latentserve.layers.rope import RopeConfig
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.experts import Experts, run_experts
-from latentserve.ops.grouped_attention import rotate_and_store
-from latentserve.ops.latent_attention import store_and_absorb
-from latentserve.ops.linear import gated_linear, grouped_linear, linear, swiglu
-from latentserve.ops.norm import rms_norm
-from latentserve.ops.rounding import round_input
+from latentserve.ops.gemm.reference import gated_linear, grouped_linear, linear, swiglu
+from latentserve.ops.gqa.reference import rotate_and_store
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.mla.reference import store_and_absorb
+from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.norm.reference import rms_norm
+from latentserve.ops.quant.reference import quantise_input
 from tests.support.batches import make_batch
 from tests.support.kernels import (
     DEVICE,
@@ -29,7 +29,9 @@ from tests.support.offline import assert_compiles, every_card
 from tests.support.quantised import FORMATS, random_quantised
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-BOTH = pytest.mark.parametrize("version", [round_input.reference, round_input.kernel], ids=["reference", "kernel"])
+BOTH = pytest.mark.parametrize(
+    "version", [quantise_input.reference, quantise_input.kernel], ids=["reference", "kernel"]
+)
 ROUNDING = ["fp8", "fp8-powers", "int8", "int8-static"]
 # A value that lies on the border between two eight-bit codes may take either.
 BORDERS = 2e-2 if ON_GPU else 2e-3
@@ -44,10 +46,11 @@ def restored(rounded, weight):
 
 
 def as_multiplied(x, weight, tokens, norm=None):
-    from latentserve.ops.kernels import rounding, tiles
+    from latentserve.ops.gemm import tiles
+    from latentserve.ops.quant import kernels as rounding
 
     if tokens > tiles.VECTOR_TOKENS and rounding.takes_rounded(weight):
-        return restored(round_input.reference(x, weight, norm), weight)
+        return restored(quantise_input.reference(x, weight, norm), weight)
     return x.float() if norm is None else rms_norm.reference(x.float(), norm)
 
 
@@ -56,7 +59,7 @@ def as_multiplied(x, weight, tokens, norm=None):
 def test_round_input(name, with_norm):
     x, weight = padded(rand(3, 2368) * rand(2368).exp()), weight_of(name, 16, 2368)
     norm, normed = (random_norm(2368), torch.empty_like(x.contiguous())) if with_norm else (None, None)
-    got, want = round_input.kernel(x, weight, norm, normed), round_input.reference(x, weight, norm)
+    got, want = quantise_input.kernel(x, weight, norm, normed), quantise_input.reference(x, weight, norm)
     assert_close(got.scales, want.scales, 1e-5)
     assert (got.values.float() != want.values.float()).float().mean() < 0.01
     assert_close(restored(got, weight), restored(want, weight), BORDERS)
@@ -95,7 +98,9 @@ def test_cached_zeros_get_a_positive_scale_and_a_fixed_scale_saturates(version, 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_fp8_runs_weight_only_before_sm_89(monkeypatch, tokens):
-    from latentserve.ops.kernels import e4m3, launch, rounding
+    from latentserve.ops.quant import e4m3
+    from latentserve.ops.quant import kernels as rounding
+    from latentserve.ops.runtime import launch
 
     for module in (e4m3, rounding):
         monkeypatch.setattr(module, "card", lambda: launch.card()._replace(capability=80))
@@ -149,7 +154,7 @@ def test_grouped_linear_of_whole_groups_rounds_its_input(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(513, 576, 2048), (1030, 2112, 512), (600, 128, 7168)])
 def test_large_products_that_cublas_may_take(tokens, rows, columns):
-    from latentserve.ops.kernels.linear import long_linear
+    from latentserve.ops.gemm.kernels import long_linear
 
     x, weight, norm = padded(rand(tokens, columns)), weight_of("fp8", rows, columns), random_norm(columns)
     normed, residual = torch.empty_like(x.contiguous()), rand(tokens, rows)
@@ -182,7 +187,7 @@ def test_run_experts(name, tokens):
 
 def test_an_unrounded_weight_leaves_its_input_alone():
     x, weight = rand(5, 320), weight_of("fp8", 136, 320)
-    assert_close(linear.kernel(x, weight.unrounded()), linear.reference(x.float(), weight))
+    assert_close(linear.kernel(x, weight.with_plain_input()), linear.reference(x.float(), weight))
 
 
 @pytest.mark.gpu
@@ -190,7 +195,7 @@ def test_an_unrounded_weight_leaves_its_input_alone():
 @pytest.mark.parametrize("name", ["fp8", "int8", "int4", "fp4"])
 def test_expanded_tiles_outlive_their_products(name, tokens):
     """With several programs on each multiprocessor, products run late enough to show a tile that is reused too soon."""
-    x, weight = rand(tokens, 2048), weight_of(name, 32768, 2048).unrounded()
+    x, weight = rand(tokens, 2048), weight_of(name, 32768, 2048).with_plain_input()
     first = linear.kernel(x, weight)
     assert_close(first, linear.reference(x.float(), weight))
     assert all(torch.equal(linear.kernel(x, weight), first) for _ in range(20))

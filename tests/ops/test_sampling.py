@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from latentserve.messages import Sampling
-from latentserve.ops.sampling import IN_PROMPT, SETTINGS, SamplerState, draw, find_cutoffs, penalise
+from latentserve.ops.sampling.reference import IN_PROMPT, SETTINGS, SamplerState, find_cutoffs, penalise, sample_tokens
+from latentserve.protocol.request import Sampling
 from tests.support.kernels import DEVICE, ON_GPU, padded, rand
 
 VOCAB = 100_003 if ON_GPU else 2_500
@@ -72,8 +72,8 @@ def test_draw():
     logits[0, [2400, 7]] = 9.0
     cutoffs = torch.tensor([0, 0, -9, -9, 2.5], device=DEVICE)
     (got, slots), (want, _) = state_for(samplings), state_for(samplings)
-    tokens = draw.kernel(logits, slots, positions, got, cutoffs)
-    assert torch.equal(tokens, draw.reference(logits, slots, positions, want, cutoffs)) and tokens[0] == 7
+    tokens = sample_tokens.kernel(logits, slots, positions, got, cutoffs)
+    assert torch.equal(tokens, sample_tokens.reference(logits, slots, positions, want, cutoffs)) and tokens[0] == 7
     assert torch.equal(got.last_tokens, want.last_tokens) and torch.equal(got.counts, want.counts)
 
 
@@ -81,7 +81,7 @@ def test_draw():
 def test_draws_follow_the_distribution(varied):
     rows, odds = 20_000, torch.tensor([0.5, 0.3, 0.15, 0.045, 0.005], device=DEVICE)
     state, slots = state_for([Sampling(2.0, seed=row * (varied == "seed")) for row in range(rows)], 5)
-    version = draw.kernel if ON_GPU else draw.reference
+    version = sample_tokens.kernel if ON_GPU else sample_tokens.reference
     tokens = version((2 * odds.log()).repeat(rows, 1), slots, slots * (varied == "position"), state, None)
     chi_squared = ((tokens.bincount(minlength=5) - rows * odds) ** 2 / (rows * odds)).sum()
     assert chi_squared < 18.5  # exceeded once in a thousand, with four degrees of freedom

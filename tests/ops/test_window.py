@@ -5,11 +5,11 @@ import torch
 
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.compress import Pooling, compress, select_all_entries
-from latentserve.ops.hyper import StreamMixer, read_streams, write_streams
-from latentserve.ops.norm import Norm
-from latentserve.ops.window import prepare_heads, ring_history, rotate_back, select_ring_rows
+from latentserve.ops.compress.reference import Pooling, compress, select_all_entries
+from latentserve.ops.compress.window import prepare_heads, ring_history, rotate_back, select_ring_rows
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.mhc.reference import StreamMixer, read_streams, write_streams
+from latentserve.ops.norm.reference import Norm
 from tests.support.batches import make_batch, pages_needed
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_close, padded, rand, random_norm
 from tests.support.offline import assert_compiles, every_card

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
-from latentserve.messages import CoreRequest
 from latentserve.parallel.experts import ExpertRanks
-from latentserve.runner import rehearsal
-from latentserve.runner.startup import _Startup
+from latentserve.protocol.request import CoreRequest
+from latentserve.runner.startup import warmup
+from latentserve.runner.startup.start import _Startup
 from tests.server.harness import write_model
 from tests.speculation.test_graphs import pretend_to_capture
 from tests.support.ranks import (
@@ -178,7 +178,7 @@ def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):
     options |= {"hf_overrides": {"num_hidden_layers": 2}} | TENSOR | PIPELINE | DATA
     params = SamplingParams(seed=0, n=3, structured_outputs=StructuredOutputsParams(regex="[a-c]{5}x"))
     with (
-        mock.patch("latentserve.engine.ranks.core.Cluster", ThreadCluster),
+        mock.patch("latentserve.engine.workers.parallel_core.Cluster", ThreadCluster),
         LLM(write_model(tmp_path), **options) as llm,
     ):
         (result,) = llm.generate("Hello", params, use_tqdm=False)
@@ -203,7 +203,7 @@ def test_ranks_stay_in_step_through_the_rehearsal_and_in_graphs(monkeypatch):
     def new_runner(startup, capacity, length):
         trial, runner = real(startup, capacity, 32), real(startup, capacity, length)
         here.in_graph = True
-        rehearsal.rehearse(trial, rehearsal.heaviest(trial, 20))
+        warmup.warm_up(trial, warmup.heaviest(trial, 20))
         runner.capture_graphs(runner.graph_shapes(4))
         replayed.clear()
         return runner

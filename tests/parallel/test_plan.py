@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.shapes import write_shape
 from latentserve import LLM, SamplingParams
-from latentserve.cache.capacity import Capacity
 from latentserve.cli.main import main
 from latentserve.errors import ConfigError
 from latentserve.models.assembly import assemble
@@ -16,14 +15,17 @@ from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout, layouts_of
 from latentserve.parallel.place import Stage, find_place
-from latentserve.runner.forecast import forecast
-from latentserve.runner.memory import GIB, common_capacity
+from latentserve.protocol.step import Capacity
+from latentserve.runner.startup.memory import GIB, common_capacity
+from latentserve.runner.startup.planner import forecast
 from tests.support.ranks import DATA, EXPERT, PIPELINE, TENSOR, Threads, small_llm, stored_model, threaded_llm
 
 
 @pytest.fixture(autouse=True)
 def _no_rank_starts(monkeypatch):
-    monkeypatch.setattr("latentserve.engine.ranks.core.Cluster", lambda options: pytest.fail("ranks were started"))
+    monkeypatch.setattr(
+        "latentserve.engine.workers.parallel_core.Cluster", lambda options: pytest.fail("ranks were started")
+    )
 
 
 def test_every_rank_has_its_own_position_and_every_layer_one_stage():
@@ -66,7 +68,7 @@ def test_a_split_inside_a_scale_block_is_refused_before_the_weights_are_looked_f
 
 
 def test_a_model_that_does_not_fit_points_to_plan(monkeypatch):
-    monkeypatch.setattr("latentserve.runner.memory.usable_bytes", lambda *_: 1000)
+    monkeypatch.setattr("latentserve.runner.startup.memory.usable_bytes", lambda *_: 1000)
     with pytest.raises(ConfigError, match=r"does not fit.*latentserve plan"):
         small_llm("latent")
 

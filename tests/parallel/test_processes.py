@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from latentserve import SamplingParams
-from latentserve.engine.ranks import protocol
-from latentserve.engine.ranks.cluster import Cluster
-from latentserve.engine.ranks.nodes import run_node
+from latentserve.engine.workers import messages as protocol
+from latentserve.engine.workers.cluster import Cluster
+from latentserve.engine.workers.nodes import run_node
 from latentserve.errors import ConfigError, EngineError
 from latentserve.options import EngineOptions
 from tests.server.harness import ENVIRONMENT, is_gone, serving, wait_for

@@ -8,13 +8,12 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentserve.cache.capacity import Capacity
-from latentserve.cache.manager import CacheManager
-from latentserve.messages import CoreRequest, Sampling
-from latentserve.runner.plan import LAST_DRAWN, StepResult
+from latentserve.protocol.request import CoreRequest, Sampling
+from latentserve.protocol.step import LAST_SAMPLED, Capacity, StepResult
+from latentserve.scheduler.kv.manager import CacheManager
 from latentserve.scheduler.scheduler import Scheduler
 
-PAGE, STOP, SHORT_SPAN = 4, 0, 2
+PAGE, STOP, DECODE_SPAN = 4, 0, 2
 
 
 def next_token(context):
@@ -37,13 +36,13 @@ class Device:
             assert [self.rows[row] for row in rows[: work.start]] == [context[: p + 1] for p in range(work.start)]
             assert not (self.has_slot_state and work.start) or self.slots[work.slot] == context
             for row, token in zip(rows[work.start :], work.token_ids, strict=True):
-                self.rows[row] = context = (*context, self.last[work.slot] if token == LAST_DRAWN else token)
+                self.rows[row] = context = (*context, self.last[work.slot] if token == LAST_SAMPLED else token)
             self.slots[work.slot] = context
             cuts = [cut for cut in plan.orders.cuts if cut.slot == work.slot]
-            assert len(cuts) <= (len(work.token_ids) > SHORT_SPAN)
+            assert len(cuts) <= (len(work.token_ids) > DECODE_SPAN)
             assert all(work.start < cut.length < len(context) for cut in cuts)
             self.slots |= {cut.snapshot: context[: cut.length] for cut in cuts}
-            if work.draws:
+            if work.samples:
                 self.last[work.slot] = next_token(context)
                 result.token_ids[work.slot] = [self.last[work.slot]]
         assert len({cut.snapshot for cut in plan.orders.cuts}) == len(plan.orders.cuts)
@@ -62,7 +61,7 @@ def expected_output(request):
     return output
 
 
-@mock.patch("latentserve.cache.manager.SHORT_SPAN", SHORT_SPAN)
+@mock.patch("latentserve.scheduler.kv.manager.DECODE_SPAN", DECODE_SPAN)
 @settings(max_examples=300)
 @given(
     seed=st.integers(0, 2**32),
@@ -74,9 +73,9 @@ def expected_output(request):
     caching=st.booleans(),
 )
 def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshots, budget, flight, caching):
-    rng, (depth, runs_ahead), stateful = random.Random(seed), flight, snapshots is not None
+    rng, (depth, overlap_scheduling), stateful = random.Random(seed), flight, snapshots is not None
     cache = CacheManager(Capacity(PAGE, pages, slots, snapshots or 0, stateful), caching)
-    scheduler, device, in_flight = Scheduler(cache, budget, runs_ahead), Device(stateful), deque()
+    scheduler, device, in_flight = Scheduler(cache, budget, overlap_scheduling), Device(stateful), deque()
     stems = [rng.choices(range(7), k=16) for _ in range(2)]
     requests = [
         CoreRequest(

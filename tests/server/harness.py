@@ -17,8 +17,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import latentserve
-from latentserve.text.markers import REPLY_MARKERS
-from latentserve.text.tokenizer import load_tokenizer
+from latentserve.text.tokenizer.markers import REPLY_MARKERS
+from latentserve.text.tokenizer.vocabulary import load_tokenizer
 from tests.text.families import FAMILIES, write_folder
 
 ROOT = Path(__file__).parents[2]

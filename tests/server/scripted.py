@@ -11,13 +11,14 @@ import sys
 import time
 from pathlib import Path
 
-from latentserve.engine import worker
-from latentserve.messages import EngineInfo, EngineStats, TokenScores, Update
+from latentserve.engine.workers import engine_main as worker
+from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.protocol.request import TokenLogprobs, Update
 
 
 def _scores(token, count):
     others = [other for other in range(count) if other != token]
-    return TokenScores(-0.5, 1, [token, *others][:count], [-0.5, *[float("-inf")] * len(others)][:count])
+    return TokenLogprobs(-0.5, 1, [token, *others][:count], [-0.5, *[float("-inf")] * len(others)][:count])
 
 
 class _Sequence:
@@ -38,7 +39,7 @@ class _Sequence:
         if not self.made:
             update.num_cached_tokens = 0
             if sampling.prompt_logprobs is not None:
-                update.prompt_scores = [_scores(token, sampling.prompt_logprobs) for token in request.prompt[1:]]
+                update.prompt_logprobs = [_scores(token, sampling.prompt_logprobs) for token in request.prompt[1:]]
         for token in itertools.islice(self.tokens, self.script.get("burst", 1)):
             update.token_ids.append(token)
             self.made += 1
@@ -46,7 +47,7 @@ class _Sequence:
                 update.finish_reason = "stop" if token in sampling.stop_ids else "length"
                 break
         if sampling.logprobs is not None:
-            update.scores = [_scores(token, sampling.logprobs) for token in update.token_ids]
+            update.logprobs = [_scores(token, sampling.logprobs) for token in update.token_ids]
         return update
 
 

@@ -10,7 +10,7 @@ import httpx
 import openai
 import pytest
 
-from latentserve.messages import EngineStats
+from latentserve.protocol.control import EngineStats
 from latentserve.server.metrics import Metrics
 from tests.server.harness import HELLO, is_gone, serving, wait_for
 

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from latentserve.text.tool_formats import TOOL_FORMATS
+from latentserve.text.tools.formats import TOOL_FORMATS
 from tests.server.harness import HELLO, MODEL, serving, write_model
 from tests.text.families import call, tool
 

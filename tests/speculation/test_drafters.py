@@ -68,12 +68,12 @@ def test_mtp_logits_match_an_independent_computation(tmp_path, monkeypatch, pois
         torch.testing.assert_close(seen[3 * step : 3 * step + 3], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_model_accepts_all_of_its_own_drafts(poisoned_memory, runs_ahead):
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_a_model_accepts_all_of_its_own_drafts(poisoned_memory, overlap_scheduling):
     """Also when sampling, since the two share their noise; and after a prefix hit."""
     prompts, params = random_prompts(70, 5), SamplingParams(temperature=1, seed=3, max_tokens=21, logprobs=0)
     config = {"model": tiny_folder("latent"), "num_speculative_tokens": 4}
-    llm = tiny_llm("latent", speculative_config=config, async_scheduling=runs_ahead, max_num_batched_tokens=32)
+    llm = tiny_llm("latent", speculative_config=config, async_scheduling=overlap_scheduling, max_num_batched_tokens=32)
     plain = run(tiny_llm("latent"), prompts, params)
     for _ in range(2):
         assert_same(run(llm, prompts, params), plain)
@@ -81,10 +81,10 @@ def test_a_model_accepts_all_of_its_own_drafts(poisoned_memory, runs_ahead):
     assert stats.accepted_draft_tokens == stats.draft_tokens > 40 and stats.prefix_hit_tokens == 64
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_ngram_follows_a_repeating_output(runs_ahead):
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_ngram_follows_a_repeating_output(overlap_scheduling):
     config = {"method": "ngram", "num_speculative_tokens": 4}
-    llm = tiny_llm("grouped", speculative_config=config, async_scheduling=runs_ahead)
+    llm = tiny_llm("grouped", speculative_config=config, async_scheduling=overlap_scheduling)
     params = SamplingParams(temperature=0, max_tokens=60, logit_bias={9: 99.0})
     assert run(llm, [[1, 2, 3]], params)[0].outputs[0].token_ids == [9] * 60
     assert llm._core.stats().accepted_draft_tokens >= 40

@@ -18,7 +18,7 @@ def greedy(tokens, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "runs_ahead"),
+    ("kind", "method", "overlap_scheduling"),
     [
         ("grouped", "ngram", False),
         ("latent", "mtp", True),
@@ -28,7 +28,7 @@ def greedy(tokens, seed=0):
         ("delta", "draft_model", True),
     ],
 )
-def test_every_accept_count_at_every_start(scripts, kind, method, runs_ahead):
+def test_every_accept_count_at_every_start(scripts, kind, method, overlap_scheduling):
     """Six drafts; the spans start at every position modulo 4, and cross 128 at each of their tokens."""
     prompts = random_prompts(121, 122, 123, 124)
     plain = run(tiny_llm(kind), prompts, greedy(16))
@@ -36,7 +36,10 @@ def test_every_accept_count_at_every_start(scripts, kind, method, runs_ahead):
     for seed, (prompt, right) in enumerate(cases):
         scripts.add(seed, plain[prompt], right)
     llm = tiny_llm(
-        kind, speculative_config=speculative(method, 6), async_scheduling=runs_ahead, max_num_batched_tokens=4096
+        kind,
+        speculative_config=speculative(method, 6),
+        async_scheduling=overlap_scheduling,
+        max_num_batched_tokens=4096,
     )
     results = run(llm, [prompts[prompt] for prompt, _ in cases], [greedy(16, seed) for seed in range(len(cases))])
 

@@ -13,12 +13,12 @@ from tests.support.tiny import assert_same, run, tiny_folder, tiny_llm
 from tests.text.families import write_folder
 
 every_path = pytest.mark.parametrize(
-    ("method", "runs_ahead"), [("ngram", False), ("ngram", True), ("mtp", False), ("mtp", True)]
+    ("method", "overlap_scheduling"), [("ngram", False), ("ngram", True), ("mtp", False), ("mtp", True)]
 )
 
 
 @every_path
-def test_every_sampling_setting(scripts, method, runs_ahead):
+def test_every_sampling_setting(scripts, method, overlap_scheduling):
     [prompt] = random_prompts(20)
     few = dict.fromkeys(range(5), 6.0)  # so that tokens repeat within a span, which the penalties must see
     settings = [
@@ -33,7 +33,7 @@ def test_every_sampling_setting(scripts, method, runs_ahead):
     plain = run(tiny_llm("latent"), [prompt] * len(params), params)
     for seed, result in enumerate(plain):
         scripts.add(seed, result, (5, 2, 4)[seed % 3])
-    llm = tiny_llm("latent", speculative_config=speculative(method, 3), async_scheduling=runs_ahead)
+    llm = tiny_llm("latent", speculative_config=speculative(method, 3), async_scheduling=overlap_scheduling)
     results = run(llm, [prompt] * len(params), params)
 
     assert_same(results, plain)
@@ -55,7 +55,7 @@ def with_tokenizer(tmp_path_factory):
 
 
 @every_path
-def test_grammars_and_stop_strings(scripts, with_tokenizer, method, runs_ahead):
+def test_grammars_and_stop_strings(scripts, with_tokenizer, method, overlap_scheduling):
     def constrained(seed, **keys):
         pattern = StructuredOutputsParams(regex=r"[a-c]{3}-[0-9]{4}(x|yz){3}")
         return SamplingParams(max_tokens=30, seed=seed, logprobs=0, structured_outputs=pattern, **keys)
@@ -65,7 +65,7 @@ def test_grammars_and_stop_strings(scripts, with_tokenizer, method, runs_ahead):
     for seed, result in enumerate(plain):
         scripts.add(seed, result, (1, 3, 99, 99)[seed], vocab=512)
     llm = with_tokenizer(
-        speculative_config=speculative(method, 4), async_scheduling=runs_ahead, num_gpu_blocks_override=8
+        speculative_config=speculative(method, 4), async_scheduling=overlap_scheduling, num_gpu_blocks_override=8
     )
     assert_same(llm.generate(["Paris"] * 4, params, use_tqdm=False), plain)
     assert all(result.outputs[0].finish_reason == "stop" for result in plain)

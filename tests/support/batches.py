@@ -2,7 +2,9 @@
 
 import torch
 
-from latentserve.ops.batch import SHORT_SPAN, Batch, Span, locate_tokens
+from latentserve.ops.batch import Batch, Span
+from latentserve.ops.embedding.reference import locate_tokens
+from latentserve.protocol.step import DECODE_SPAN
 
 
 def pages_needed(spans, page_size=64):
@@ -24,8 +26,8 @@ def make_batch(spans, device, *, padding=0, page_size=64, first_page=0):
         placed.append(Span(slot, start, length, len(positions)))
         positions += range(start, start + length)
         token_slots += [slot] * length
-    long_spans = [span for span in placed if span.length > SHORT_SPAN]
-    assert placed[len(placed) - len(long_spans) :] == long_spans and not (padding and long_spans)
+    prefill_spans = [span for span in placed if span.length > DECODE_SPAN]
+    assert placed[len(placed) - len(prefill_spans) :] == prefill_spans and not (padding and prefill_spans)
 
     def tensor(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -44,8 +46,8 @@ def make_batch(spans, device, *, padding=0, page_size=64, first_page=0):
         spans=tensor(placed + [Span(0, 0, 0, 0)] * padding),
         page_table=table,
         page_size=page_size,
-        num_short_spans=len(placed) - len(long_spans) + padding,
-        num_short_tokens=long_spans[0].row if long_spans else len(positions),
-        long_spans=long_spans,
+        num_decode_spans=len(placed) - len(prefill_spans) + padding,
+        num_decode_tokens=prefill_spans[0].row if prefill_spans else len(positions),
+        prefill_spans=prefill_spans,
         max_context=max(span.end for span in placed),
     )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from latentserve.ops.norm import Norm
+from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 
 pytest.importorskip("triton")

@@ -39,14 +39,14 @@ def assert_compiles(function, capability, *arguments):
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 
 
-def rehearse_model(config, slots=64, token_budget=2048, **options):
+def warm_up_model(config, slots=64, token_budget=2048, **options):
     """Every kernel variant that an engine would compile at start-up for this config."""
-    from latentserve.cache.capacity import Capacity
     from latentserve.cache.storage import CacheLayout
     from latentserve.models.source import ModelSource
     from latentserve.options import EngineOptions
-    from latentserve.runner import rehearsal
+    from latentserve.protocol.step import Capacity
     from latentserve.runner.runner import Runner
+    from latentserve.runner.startup import warmup
 
     with tempfile.TemporaryDirectory() as folder, torch.device("cpu"):
         Path(folder, "config.json").write_text(json.dumps(config))
@@ -61,7 +61,7 @@ def rehearse_model(config, slots=64, token_budget=2048, **options):
             return tensor if tensor.is_meta and args[:1] == ("cpu",) else real_to(tensor, *args, **kwargs)
 
         with mock.patch.object(torch.Tensor, "to", to):
-            rehearsal.rehearse(runner, rehearsal.every_variant(runner, token_budget))
+            warmup.warm_up(runner, warmup.every_variant(runner, token_budget))
 
 
 def _pretend(capability):
@@ -89,8 +89,8 @@ def _resources(kernel):
 
 def main(path, name, capability, arguments="[]", quiet=None):
     _pretend(int(capability))
-    from latentserve.ops.dispatch import use_kernels
-    from latentserve.ops.kernels.launch import card, compiling
+    from latentserve.ops.runtime.dispatch import use_kernels
+    from latentserve.ops.runtime.launch import card, compiling
 
     function = runpy.run_path(path)[name]
     with compiling(load=False) as launches, launches.diverted(), use_kernels(), torch.device("meta"):

@@ -9,7 +9,7 @@ from latentserve.ops.weight import Quantised
 FORMATS = {
     "fp8": find_format("float8")("dynamic", (128, 128)),
     "fp8-powers": find_format("float8")("power_of_two", (128, 128)),
-    "fp8-unrounded": find_format("float8")("plain", (128, 128)),
+    "fp8-with_plain_input": find_format("float8")("plain", (128, 128)),
     "int8": find_format("int8")("dynamic", (1, WHOLE)),
     "int8-static": find_format("int8")("static", (1, WHOLE)),
     "int4": find_format("int4")("plain", (1, 32)),

@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 from latentserve import LLM
 from latentserve.checkpoint.loader import Loader
 from latentserve.engine.executor import LocalExecutor
-from latentserve.engine.ranks.protocol import Order, Reply
-from latentserve.engine.ranks.worker import obey, ready
+from latentserve.engine.workers.messages import Order, Reply
+from latentserve.engine.workers.rank import obey, ready
 from latentserve.models.assembly import META, assemble
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
@@ -64,7 +64,7 @@ def small_llm(kind, **options):
 
 
 def threaded_llm(kind, **options):
-    with mock.patch("latentserve.engine.ranks.core.Cluster", ThreadCluster):
+    with mock.patch("latentserve.engine.workers.parallel_core.Cluster", ThreadCluster):
         return small_llm(kind, **options)
 
 

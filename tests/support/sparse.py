@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.kernels import launch
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.runtime import launch
 from tests.support.kernels import DEVICE, rand
 
 
@@ -15,9 +15,9 @@ def any_card(request, monkeypatch):
     if request.param > real.capability:
         pytest.skip("needs a newer GPU")
     memory = min(real.shared_memory, {90: 232448, 89: 101376, 80: 166912}[request.param])
-    for module in ("e4m3", "index", "sparse_attention", "hopper_attention"):
+    for module in ("quant.e4m3", "sparse.indexer_kernels", "sparse.attention_kernels", "mla.hopper_loop"):
         pretended = real._replace(capability=request.param, shared_memory=memory)
-        monkeypatch.setattr(f"latentserve.ops.kernels.{module}.card", lambda card=pretended: card)
+        monkeypatch.setattr(f"latentserve.ops.{module}.card", lambda card=pretended: card)
 
 
 def empty_cache(rows, widths, dtype):

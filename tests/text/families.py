@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tokenizers
 
-from latentserve.text.chat import Chat, ChatRequest
-from latentserve.text.markers import REPLY_MARKERS
-from latentserve.text.tokenizer import load_tokenizer
+from latentserve.text.chat.prompt import Chat, ChatRequest
+from latentserve.text.tokenizer.markers import REPLY_MARKERS
+from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
 CORPUS = [
     'The weather in Paris is {"city": "Paris", "days": [1, 2], "unit": null, "exact": true} </ <| |> ">\n',

@@ -4,10 +4,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from latentserve.errors import ConfigError, RequestError
-from latentserve.text.chat import Chat, ChatRequest
-from latentserve.text.deepseek_wording import EFFORT_ABSOLUTE, EFFORT_BEYOND
-from latentserve.text.tokenizer import load_tokenizer
-from latentserve.text.tool_formats import TOOL_FORMATS
+from latentserve.text.chat.deepseek_wording import EFFORT_ABSOLUTE, EFFORT_BEYOND
+from latentserve.text.chat.prompt import Chat, ChatRequest
+from latentserve.text.tokenizer.vocabulary import load_tokenizer
+from latentserve.text.tools.formats import TOOL_FORMATS
 from tests.text.families import CHATML, FAMILIES, call, load, prepare, tool, user, write_folder
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"

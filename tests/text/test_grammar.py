@@ -9,9 +9,9 @@ import pytest
 
 from latentserve.errors import RequestError
 from latentserve.sampling_params import StructuredOutputsParams as Structured
-from latentserve.text.constraints import structured_grammar
-from latentserve.text.detokenizer import Detokenizer
-from latentserve.text.grammar import GrammarCompiler
+from latentserve.text.chat.constraints import structured_grammar
+from latentserve.text.grammar.matcher import GrammarCompiler
+from latentserve.text.tokenizer.detokenizer import Detokenizer
 from tests.text.families import FAMILIES, load, prepare, tool
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "next": {"$ref": "#/$defs/point"}}}
@@ -65,7 +65,7 @@ def allowed(matcher, size):
 
 
 def walk(prompt, family, as_tokens, rng):
-    """Draws allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
+    """SampleRows allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
     grammars, tokenizer = compiler(family, as_tokens)
     matcher, form = grammars.compile(prompt.grammar), prompt.shape.tool_format
     phrases = [form.opener, form.call_end, form.section_end, getattr(form, "value_end", "}"), "<think>", "</think>"]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentserve.sampling_params import StructuredOutputsParams
-from latentserve.text.markers import REPLY_MARKERS
+from latentserve.text.tokenizer.markers import REPLY_MARKERS
 from tests.text.families import FAMILIES, call, prepare, tool, user
 
 TOOLS = [

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from latentserve.errors import ConfigError, RequestError
-from latentserve.text.detokenizer import Detokenizer
-from latentserve.text.generation import sampling_defaults, stop_ids
-from latentserve.text.markers import BREAK, MarkerSet
-from latentserve.text.tokenizer import load_tokenizer
+from latentserve.text.generation_config import sampling_defaults, stop_ids
+from latentserve.text.tokenizer.detokenizer import Detokenizer
+from latentserve.text.tokenizer.markers import BREAK, MarkerSet
+from latentserve.text.tokenizer.vocabulary import load_tokenizer
 from tests.text.families import SPECIAL, load, write_folder
 
 QUICK = settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from latentserve.cache.capacity import Capacity
 from latentserve.cache.storage import CacheLayout, Paged, Storage
+from latentserve.protocol.step import Capacity
 
 
 class Cache:

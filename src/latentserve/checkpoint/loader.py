@@ -15,18 +15,18 @@ from latentserve.checkpoint.stream import Copy, plain_copies, stream
 from latentserve.errors import ConfigError
 from latentserve.ops.weight import Quantised, Weight
 
-Draw = Callable[[Tensor, torch.Generator], object]  # fills a dummy tensor
+Init = Callable[[Tensor, torch.Generator], object]  # fills a dummy tensor
 _PLAIN_DTYPES = ("BF16", "F16", "F32")
 _INTEGER_DTYPES = ("I32", "I64")
 _REMEDY = "Check that config.json belongs to these weights, or download them again."
 _SINGLE_VALUE = [(1,), (), (1, 1)]
 
 
-def constant(value: float) -> Draw:
+def constant(value: float) -> Init:
     return lambda tensor, _: tensor.fill_(value)
 
 
-def normal(deviation: float) -> Draw:
+def normal(deviation: float) -> Init:
     return lambda tensor, generator: tensor.normal_(0, deviation, generator=generator)
 
 
@@ -41,7 +41,7 @@ class Loader:
         self._headers = headers
         self._unclaimed = set(headers or ())
         self._copies: list[Copy] = []
-        self._draws: list[tuple[Tensor, Draw]] = []
+        self._draws: list[tuple[Tensor, Init]] = []
 
     def has(self, name: str) -> bool:
         return self._headers is not None and name in self._headers
@@ -91,7 +91,7 @@ class Loader:
         name: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
-        draw: Draw,
+        draw: Init,
         *,
         rows: range | None = None,
         stored_as: Sequence[tuple[int, ...]] = (),
@@ -134,7 +134,7 @@ class Loader:
         for tensor, draw in self._draws:
             draw(tensor, generator)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, draw: Draw | None = None) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, draw: Init | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         self.bytes += tensor.nbytes
         if self._headers is None and draw:

@@ -11,9 +11,9 @@ from latentserve.cli import flags
 from latentserve.errors import ConfigError
 
 if TYPE_CHECKING:
-    from latentserve.engine.llm import LLM
+    from latentserve.frontend.llm import LLM
     from latentserve.models.costs import Costs
-    from latentserve.runner.ceilings import Ceilings
+    from latentserve.runner.startup.ceilings import Ceilings
 
 NEW_TOKENS = 256
 LEAD_IN = 8  # a decode figure is the difference of two runs, so that the prompt's time drops out
@@ -41,11 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
-    from latentserve.engine.llm import LLM
+    from latentserve.frontend.llm import LLM
     from latentserve.models.costs import count_costs
     from latentserve.models.source import ModelSource
-    from latentserve.runner.ceilings import measure_ceilings
-    from latentserve.runner.startup import choose_device
+    from latentserve.runner.startup.ceilings import measure_ceilings
+    from latentserve.runner.startup.device import choose_device
 
     if args.repeats < 1:
         raise ConfigError(f"--repeats is {args.repeats}. Give at least 1.")

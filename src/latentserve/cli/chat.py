@@ -9,15 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 from latentserve.cli import flags
-from latentserve.engine.async_engine import AsyncEngine
-from latentserve.engine.frontend import Frontend
-from latentserve.engine.generation import Generation
-from latentserve.engine.model_text import ModelText
-from latentserve.engine.process import EngineProcess
+from latentserve.engine.workers.engine_process import EngineProcess
 from latentserve.errors import RequestError
+from latentserve.frontend.client import AsyncEngine
+from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.model_text import ModelText
+from latentserve.frontend.stream import Generation
 from latentserve.sampling_params import SamplingParams
-from latentserve.text.chat import ChatRequest
-from latentserve.text.reply import Delta
+from latentserve.text.chat.prompt import ChatRequest
+from latentserve.text.chat.reply import Delta
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's output must not drive the terminal
 
@@ -40,11 +40,11 @@ def run(args: argparse.Namespace) -> None:
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     with EngineProcess(options) as process, asyncio.Runner() as runner:
         frontend, engine = Frontend(text, process.wait_until_ready(), options), AsyncEngine(process)
-        runner.run(engine.connect())
+        runner.run(engine.connection.connect())
         try:
             _converse(runner, _Conversation(frontend, engine, params, opening))
         finally:
-            engine.close()
+            engine.connection.close()
 
 
 class _Conversation:

@@ -10,7 +10,7 @@ from latentserve.errors import ConfigError
 from latentserve.parallel.layout import Layout, layouts_of
 
 if TYPE_CHECKING:
-    from latentserve.runner.forecast import Forecast
+    from latentserve.runner.startup.planner import Forecast
 
 _MOST_GPUS = 1024
 _HEADINGS = ("GiB of weights", "cache tokens", "cache tokens", "KiB sent", "layout")
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     from latentserve.models.source import ModelSource
-    from latentserve.runner.forecast import forecast
+    from latentserve.runner.startup.planner import forecast
 
     source = ModelSource(replace(options, load_format="dummy"))
     dtype = torch.bfloat16 if options.dtype in ("auto", "bfloat16") else torch.float32

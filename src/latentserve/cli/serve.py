@@ -64,7 +64,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
 def run(args: argparse.Namespace) -> None:
     options, text_options, settings = flags.engine_options(args), flags.text_options(args), server_settings(args)
     if options.node_rank > 0:
-        from latentserve.engine.ranks.nodes import run_node  # torch, which the HTTP process does without
+        from latentserve.engine.workers.nodes import run_node  # torch, which the HTTP process does without
 
         run_node(options)
     elif args.headless:

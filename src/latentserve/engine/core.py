@@ -5,9 +5,10 @@ from typing import Protocol
 
 from latentserve.engine.executor import Executor, LocalExecutor, Pending
 from latentserve.engine.grammars import Grammars
-from latentserve.messages import CoreRequest, EngineInfo, EngineStats, Update
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
+from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.protocol.request import CoreRequest, Update
 from latentserve.scheduler.choice import new_scheduler
 from latentserve.scheduler.scheduler import Step
 
@@ -41,7 +42,7 @@ class Core(Protocol):
 def start_core(options: EngineOptions) -> Core:
     if Layout.of(options).ranks == 1:
         return EngineCore(LocalExecutor(options), options)
-    from latentserve.engine.ranks.core import start_parallel_core
+    from latentserve.engine.workers.parallel_core import start_parallel_core
 
     return start_parallel_core(options)
 
@@ -50,7 +51,7 @@ class EngineCore:
     def __init__(self, executor: Executor, options: EngineOptions) -> None:
         self.info = executor.info
         self.executor = executor
-        self.scheduler = new_scheduler(executor.capacity, executor.token_budget, executor.runs_ahead, options)
+        self.scheduler = new_scheduler(executor.capacity, executor.token_budget, executor.overlap_scheduling, options)
         self.grammars = Grammars(self.info, options)
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._updates: list[Update] = []
@@ -88,7 +89,7 @@ class EngineCore:
         return self.scheduler.schedule()
 
     def sample(self, step: Step) -> None:
-        if self.executor.runs_ahead:
+        if self.executor.overlap_scheduling:
             self._finish_oldest()  # the grammars need its tokens before they can mask this step's
         self._in_flight.append((step, self.executor.sample(self.grammars.masks(step))))
 

@@ -6,13 +6,12 @@ from typing import Protocol
 
 import torch
 
-from latentserve.cache.capacity import Capacity
-from latentserve.messages import EngineInfo
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
-from latentserve.runner.plan import Plan, StepResult
+from latentserve.protocol.control import EngineInfo
+from latentserve.protocol.step import Capacity, Plan, StepResult
 from latentserve.runner.sampler import Masks
-from latentserve.runner.startup import start_runner
+from latentserve.runner.startup.start import start_runner
 
 
 class Pending(Protocol):
@@ -26,7 +25,7 @@ class Executor(Protocol):
     capacity: Capacity
     token_budget: int
     depth: int  # how many steps should be in flight at once
-    runs_ahead: bool  # whether a step may take a token that the step before it is still drawing
+    overlap_scheduling: bool  # whether a step may take a token that the step before it is still drawing
 
     def forward(self, plan: Plan) -> None: ...
 
@@ -43,8 +42,10 @@ class LocalExecutor:
     def __init__(self, options: EngineOptions, place: Place = ALONE) -> None:
         self._started = started = start_runner(options, place)
         self.info, self.capacity, self.token_budget = started.info, started.runner.capacity, started.token_budget
-        self.runs_ahead = started.runner.kernels if options.async_scheduling is None else options.async_scheduling
-        self.depth = 2 if self.runs_ahead else 1
+        self.overlap_scheduling = (
+            started.runner.kernels if options.async_scheduling is None else options.async_scheduling
+        )
+        self.depth = 2 if self.overlap_scheduling else 1
 
     def forward(self, plan: Plan) -> None:
         self._started.runner.forward(plan)

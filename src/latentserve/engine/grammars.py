@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentserve.errors import LatentserveError
-from latentserve.messages import CoreRequest, EngineInfo, Update
 from latentserve.options import EngineOptions
+from latentserve.protocol.control import EngineInfo
+from latentserve.protocol.request import CoreRequest, Update
 from latentserve.scheduler.scheduler import Step
 
 if TYPE_CHECKING:
-    from latentserve.text.grammar import GrammarCompiler, Matcher
+    from latentserve.text.grammar.matcher import GrammarCompiler, Matcher
 
 
 class Grammars:
@@ -58,7 +59,7 @@ class Grammars:
     def masks(self, step: Step) -> dict[int, bytes]:
         masks = {}
         for work, sequence in zip(step.plan.work, step.sequences, strict=True) if self._matchers else ():
-            if work.draws and (matcher := self._matchers.get(sequence.request.id)):
+            if work.samples and (matcher := self._matchers.get(sequence.request.id)):
                 masks[work.slot] = self._masks_along(matcher, sequence.drafts_in(work))
         return masks
 
@@ -71,7 +72,10 @@ class Grammars:
         for count, token in enumerate(update.token_ids[:-1] if update.finish_reason else update.token_ids, 1):
             # A finished grammar is reached only if the request ignores the model's stop ids.
             if matcher.finished or (refused := not matcher.accept(token)):
-                update.token_ids, update.scores = update.token_ids[:count], update.scores and update.scores[:count]
+                update.token_ids, update.logprobs = (
+                    update.token_ids[:count],
+                    update.logprobs and update.logprobs[:count],
+                )
                 update.finish_reason = "stop"
                 break
         if refused or matcher.error:  # after an error it allows only stop ids, which must not pass for a clean end
@@ -100,9 +104,9 @@ class Grammars:
             return self._made
 
     def _new_compiler(self) -> "GrammarCompiler":
-        from latentserve.text.generation import stop_ids
-        from latentserve.text.grammar import GrammarCompiler
-        from latentserve.text.tokenizer import load_tokenizer
+        from latentserve.text.generation_config import stop_ids
+        from latentserve.text.grammar.matcher import GrammarCompiler
+        from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
         folder = Path(self._info.folder)
         tokenizer = load_tokenizer(folder)

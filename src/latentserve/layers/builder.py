@@ -9,9 +9,9 @@ from torch import Tensor
 
 from latentserve.cache.storage import Storage
 from latentserve.cache.tensors import Cache
-from latentserve.checkpoint.loader import Draw, Loader, Part, constant
+from latentserve.checkpoint.loader import Init, Loader, Part, constant
 from latentserve.ops.batch import Batch
-from latentserve.ops.norm import Norm
+from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 from latentserve.parallel.experts import ExpertRanks
 from latentserve.parallel.group import Group
@@ -37,7 +37,7 @@ class Builder:
     expert_ranks: ExpertRanks | None = None  # if given, experts are dealt out whole instead of split
     count_expert_tokens: bool = False
     storages: list[Storage] = field(default_factory=list)
-    mixtures: list[str] = field(default_factory=list)  # their prefixes
+    moe_layers: list[str] = field(default_factory=list)  # their prefixes
     expert_counters: dict[str, Tensor] = field(default_factory=dict)  # by the layer's prefix
     prefix: str = ""
 
@@ -88,7 +88,7 @@ class Builder:
         self,
         name: str,
         shape: tuple[int, ...],
-        draw: Draw,
+        draw: Init,
         dtype: torch.dtype = torch.float32,
         *,
         split: bool = False,

@@ -13,21 +13,21 @@ from latentserve.layers.builder import Builder
 from latentserve.layers.indexer import IndexKeys
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.compress import Pooling, compress, select_all_entries
-from latentserve.ops.index import index_queries, select_rows
-from latentserve.ops.linear import grouped_linear, linear
-from latentserve.ops.norm import Norm
-from latentserve.ops.rope import Rope
-from latentserve.ops.sparse_attention import Selection, Source, sparse_attention
-from latentserve.ops.window import (
+from latentserve.ops.compress.reference import Pooling, compress, select_all_entries
+from latentserve.ops.compress.window import (
     keep_last_rows,
-    long_windows,
+    prefill_windows,
     prepare_heads,
     ring_history,
     rotate_back,
     select_ring_rows,
 )
+from latentserve.ops.gemm.reference import grouped_linear, linear
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.norm.reference import Norm
+from latentserve.ops.rope.reference import Rope
+from latentserve.ops.sparse.attention import Selection, Source, sparse_attention
+from latentserve.ops.sparse.indexer import index_queries, select_rows
 
 # At this ratio entries overlap, and an indexer picks among them. At the other, a token sees them all.
 INDEXED_RATIO, DENSE_RATIO = 4, 128
@@ -146,7 +146,7 @@ class CompressedAttention:
         return self.group.all_reduce(linear(low_rank.flatten(1), self.out))
 
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch) -> Tensor:
-        window, short, out = self.config.window, batch.num_short_tokens, q.new_empty(q.shape)
+        window, short, out = self.config.window, batch.num_decode_tokens, q.new_empty(q.shape)
 
         def attend(tokens: slice, recent: Source, decode: bool) -> None:
             sources = [recent, *((rows, selection.tokens(tokens)) for rows, selection in entries)]
@@ -155,6 +155,6 @@ class CompressedAttention:
         if short:
             selection = batch.once(("ring rows", window), lambda: select_ring_rows(batch, window, ring.shape[1]))
             attend(slice(short), (CacheRows(ring.flatten(0, 1)), selection), decode=True)
-        if batch.long_spans:
-            attend(slice(short, None), long_windows(ring, keys, batch, window), decode=False)
+        if batch.prefill_spans:
+            attend(slice(short, None), prefill_windows(ring, keys, batch, window), decode=False)
         return out

@@ -11,10 +11,10 @@ from latentserve.checkpoint.loader import constant
 from latentserve.layers.builder import Builder
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
-from latentserve.ops.cache_rows import CacheRows
-from latentserve.ops.index import LayerNorm, index_queries, select_rows, store_index_keys
-from latentserve.ops.linear import linear
-from latentserve.ops.sparse_attention import Selection
+from latentserve.ops.gemm.reference import linear
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.sparse.attention import Selection
+from latentserve.ops.sparse.indexer import LayerNorm, index_queries, select_rows, store_index_keys
 
 KEY_NORM_EPS = 1e-6
 
@@ -48,8 +48,8 @@ class Indexer:
     def __init__(self, builder: Builder, config: IndexerConfig) -> None:
         self.config, width = config, config.width
         # Eight-bit activations on the way to the scores would swap many selected rows.
-        self.q_up = builder.linear("wq_b", config.heads * width, config.q_rank).unrounded()
-        self.key = builder.linear("wk", width, config.hidden).unrounded()
+        self.q_up = builder.linear("wq_b", config.heads * width, config.q_rank).with_plain_input()
+        self.key = builder.linear("wk", width, config.hidden).with_plain_input()
         self.key_norm = LayerNorm(
             builder.tensor("k_norm.weight", (width,), constant(1)),
             builder.tensor("k_norm.bias", (width,), constant(0)),

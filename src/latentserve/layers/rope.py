@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from latentserve.ops.rope import Rope
+from latentserve.ops.rope.reference import Rope
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from latentserve.cache.storage import State
 from latentserve.layers.builder import Builder
-from latentserve.layers.grouped_attention import GroupedAttention
-from latentserve.layers.latent_attention import LatentAttention
-from latentserve.layers.mixture import Mixture
+from latentserve.layers.gqa import GQA
+from latentserve.layers.mla import MLA
+from latentserve.layers.moe import MoE
 from latentserve.models.decoder import Decoder
 from latentserve.ops.weight import Quantised, Weight
 
@@ -40,16 +40,16 @@ def count_costs(decoder: Decoder, builder: Builder) -> Costs:
         if isinstance(part, Weight):
             costs.fixed_bytes += _bytes(part)
             costs.token_flops += 2 * part.rows * part.columns
-        elif isinstance(part, Mixture):
+        elif isinstance(part, MoE):
             config, experts = part.config, part.experts
             size, joined = (_bytes(experts.gate_up) + _bytes(experts.down)) / experts.number, experts.shared
             costs.fixed_bytes += joined * size
             costs.routed.append((config.routed, config.routing.top_k, size))
             costs.token_flops += (config.routing.top_k + joined) * 6 * config.hidden * config.width
-        elif type(part) is LatentAttention:
+        elif type(part) is MLA:
             costs.cache_bytes += part.row_width * builder.cache_dtype.itemsize
             costs.pair_flops += 2 * (part.kv_up.rows + part.heads * part.config.rotary_width)
-        elif isinstance(part, GroupedAttention):
+        elif isinstance(part, GQA):
             costs.cache_bytes += (part.qkv.rows - part.heads * part.width) * builder.cache_dtype.itemsize
             costs.pair_flops += 4 * part.heads * part.width
     return costs

@@ -12,9 +12,10 @@ from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import normal
 from latentserve.layers.builder import Block, Builder
 from latentserve.models.raw_config import RawConfig
-from latentserve.ops.batch import Batch, embed
-from latentserve.ops.linear import linear
-from latentserve.ops.norm import Norm
+from latentserve.ops.batch import Batch
+from latentserve.ops.embedding.reference import embed
+from latentserve.ops.gemm.reference import linear
+from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 
 

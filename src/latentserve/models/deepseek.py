@@ -7,22 +7,22 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Block, Builder
-from latentserve.layers.feed_forward import FeedForward
-from latentserve.layers.latent_attention import LatentAttention, LatentAttentionConfig
-from latentserve.layers.mixture import Mixture, MixtureConfig
+from latentserve.layers.mla import MLA, MLAConfig
+from latentserve.layers.mlp import MLP
+from latentserve.layers.moe import MoE, MoEConfig
 from latentserve.models.decoder import Architecture, Decoder, Sizes
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.batch import Batch
-from latentserve.ops.linear import linear
-from latentserve.ops.norm import Norm, rms_norm
-from latentserve.ops.routing import Routing
+from latentserve.ops.gemm.reference import linear
+from latentserve.ops.moe.routing import Routing
+from latentserve.ops.norm.reference import Norm, rms_norm
 
 
 @dataclass(frozen=True)
 class DeepSeek(Architecture):
-    attention: LatentAttentionConfig
-    mixture: MixtureConfig
+    attention: MLAConfig
+    mixture: MoEConfig
     dense_width: int
     is_dense: tuple[bool, ...]  # by layer
     mtp_layers: int  # stored after the last layer
@@ -31,11 +31,11 @@ class DeepSeek(Architecture):
         before_attention, before_mlp = self.layer_norms(builder)
         attention = self.attention_block(builder / "self_attn", before_attention)
         if index < self.sizes.layers and self.is_dense[index]:
-            return [attention, FeedForward(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
-        return [attention, Mixture(builder / "mlp", self.mixture, before_mlp)]
+            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
+        return [attention, MoE(builder / "mlp", self.mixture, before_mlp)]
 
     def attention_block(self, builder: Builder, norm: Norm) -> Block:
-        return LatentAttention(builder, self.attention, norm)
+        return MLA(builder, self.attention, norm)
 
     def predictor(self, builder: Builder, decoder: Decoder) -> "MtpLayer | None":
         return MtpLayer(self, builder / self.layers_name / self.sizes.layers, decoder) if self.mtp_layers else None
@@ -74,7 +74,7 @@ def read(raw: RawConfig) -> DeepSeek:
     sizes = Sizes.read(raw)
     raw.require(sliding_window=None)
     is_v2 = raw.keys["model_type"] == "deepseek_v2"
-    mixture = MixtureConfig(
+    mixture = MoEConfig(
         hidden=sizes.hidden,
         width=raw.integer("moe_intermediate_size"),
         routed=raw.integer("n_routed_experts"),
@@ -93,12 +93,12 @@ def read(raw: RawConfig) -> DeepSeek:
     )
 
 
-def read_latent_attention(raw: RawConfig, hidden: int, rotated: bool = True) -> LatentAttentionConfig:
+def read_latent_attention(raw: RawConfig, hidden: int, rotated: bool = True) -> MLAConfig:
     heads = raw.integer("num_attention_heads")
     raw.require(num_key_value_heads=heads)
     nope, rotary = raw.integer("qk_nope_head_dim", most=256), raw.choice("qk_rope_head_dim", (16, 32, 64))
     rope, scale_gain = read_rope(raw, rotary, raw.flag("rope_interleave", True)) if rotated else (None, 1.0)
-    return LatentAttentionConfig(
+    return MLAConfig(
         hidden=hidden,
         heads=heads,
         q_rank=raw.integer("q_lora_rank") if "q_lora_rank" in raw else None,
@@ -123,7 +123,7 @@ def read_dense_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
     return tuple(kind == "dense" for kind in kinds[:layers])
 
 
-def check_routing(raw: RawConfig, mixture: MixtureConfig, groups_key: str = "n_group") -> None:
+def check_routing(raw: RawConfig, mixture: MoEConfig, groups_key: str = "n_group") -> None:
     routing = mixture.routing
     group_size, rest = divmod(mixture.routed, routing.groups)
     if rest or group_size < routing.group_score_experts or routing.top_groups > routing.groups:

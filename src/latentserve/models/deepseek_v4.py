@@ -17,19 +17,20 @@ from latentserve.layers.compressed_attention import (
     CompressedAttention,
     CompressedAttentionConfig,
 )
-from latentserve.layers.hyper_connection import CloseStreams, HyperConfig, HyperConnection, open_streams
-from latentserve.layers.mixture import Mixture, MixtureConfig
+from latentserve.layers.mhc import CloseStreams, HyperConfig, HyperConnection, open_streams
+from latentserve.layers.moe import MoE, MoEConfig
 from latentserve.layers.rope import RopeConfig
 from latentserve.models.decoder import Architecture, Decoder, Sizes
 from latentserve.models.deepseek import check_routing
 from latentserve.models.predictor import Predictor
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
-from latentserve.ops.batch import Batch, embed
-from latentserve.ops.hyper import STREAMS
-from latentserve.ops.linear import linear
-from latentserve.ops.norm import Norm
-from latentserve.ops.routing import Routing
+from latentserve.ops.batch import Batch
+from latentserve.ops.embedding.reference import embed
+from latentserve.ops.gemm.reference import linear
+from latentserve.ops.mhc.reference import STREAMS
+from latentserve.ops.moe.routing import Routing
+from latentserve.ops.norm.reference import Norm
 
 _COMPRESSED_KINDS = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": DENSE_RATIO}
 _RATIO_OF_KIND = {"sliding_attention": 0, **_COMPRESSED_KINDS}
@@ -46,7 +47,7 @@ _RENAMES = (
 @dataclass(frozen=True)
 class DeepSeekV4(Architecture):
     attention: CompressedAttentionConfig
-    mixture: MixtureConfig
+    mixture: MoEConfig
     hyper: HyperConfig
     ratios: tuple[int, ...]  # by layer
     is_hashed: tuple[bool, ...]  # by layer
@@ -101,7 +102,7 @@ class DeepSeekV4(Architecture):
 class _Experts:
     """A mixture without a residual. In a hashed layer a table names a token's experts, which the router weighs."""
 
-    def __init__(self, builder: Builder, config: MixtureConfig, norm: Norm, hashed_vocab: int | None) -> None:
+    def __init__(self, builder: Builder, config: MoEConfig, norm: Norm, hashed_vocab: int | None) -> None:
         def draw_distinct(table: Tensor, generator: torch.Generator) -> None:
             merit = torch.rand(len(table), config.routed, generator=generator, device=table.device)
             table.copy_(merit.topk(table.shape[1]).indices)
@@ -111,7 +112,7 @@ class _Experts:
             config = replace(config, bias_name=None)
             name, shape = f"{builder.prefix}gate.tid2eid", (hashed_vocab, config.routing.top_k)
             self.table = builder.loader.tensor(name, shape, torch.int32, draw_distinct, below=config.routed)
-        self.mixture = Mixture(builder, config, norm)
+        self.mixture = MoE(builder, config, norm)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         chosen = None if self.table is None else embed(batch.token_ids, self.table)
@@ -204,9 +205,9 @@ def _read_rope(raw: RawConfig, label: str, rotary: int, width: int) -> RopeConfi
     return replace(rope, magnitude=1.0)
 
 
-def _read_mixture(raw: RawConfig, hidden: int) -> MixtureConfig:
+def _read_mixture(raw: RawConfig, hidden: int) -> MoEConfig:
     raw.require(scoring_func="sqrtsoftplus", topk_method="noaux_tc", norm_topk_prob=True, n_shared_experts=1, n_group=1)
-    mixture = MixtureConfig(
+    mixture = MoEConfig(
         hidden=hidden,
         width=raw.integer("moe_intermediate_size"),
         routed=raw.integer("n_routed_experts"),

@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass
 
 from latentserve.layers.builder import Block, Builder
-from latentserve.layers.delta_attention import DeltaAttention, DeltaAttentionConfig
-from latentserve.layers.feed_forward import FeedForward
-from latentserve.layers.latent_attention import LatentAttention, LatentAttentionConfig
-from latentserve.layers.mixture import Mixture, MixtureConfig
+from latentserve.layers.kda import KDA, KDAConfig
+from latentserve.layers.mla import MLA, MLAConfig
+from latentserve.layers.mlp import MLP
+from latentserve.layers.moe import MoE, MoEConfig
 from latentserve.models.decoder import Architecture, Sizes
 from latentserve.models.deepseek import check_routing, read_dense_layers, read_latent_attention
 from latentserve.models.raw_config import RawConfig
-from latentserve.ops.delta_attention import TAPS
-from latentserve.ops.routing import Routing
+from latentserve.ops.kda.reference import TAPS
+from latentserve.ops.moe.routing import Routing
 
 _HEAD_WIDTHS = (16, 32, 64, 128)
 # transformers saves a dense layer under the experts' prefix.
@@ -21,9 +21,9 @@ _SAVED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 @dataclass(frozen=True)
 class KimiLinear(Architecture):
-    delta: DeltaAttentionConfig
-    latent: LatentAttentionConfig
-    mixture: MixtureConfig
+    delta: KDAConfig
+    latent: MLAConfig
+    mixture: MoEConfig
     dense_width: int
     is_delta: tuple[bool, ...]  # by layer
     is_dense: tuple[bool, ...]
@@ -32,12 +32,12 @@ class KimiLinear(Architecture):
         before_attention, before_mlp = self.layer_norms(builder)
         attention: Block
         if self.is_delta[index]:
-            attention = DeltaAttention(builder / "self_attn", self.delta, before_attention)
+            attention = KDA(builder / "self_attn", self.delta, before_attention)
         else:
-            attention = LatentAttention(builder / "self_attn", self.latent, before_attention)
+            attention = MLA(builder / "self_attn", self.latent, before_attention)
         if self.is_dense[index]:
-            return [attention, FeedForward(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
-        return [attention, Mixture(builder / "block_sparse_moe", self.mixture, before_mlp)]
+            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
+        return [attention, MoE(builder / "block_sparse_moe", self.mixture, before_mlp)]
 
     def rename(self, name: str) -> str:
         return _SAVED_DENSE.sub(".mlp.", name)
@@ -62,7 +62,7 @@ def _spelling(raw: RawConfig, published: str, saved: str) -> str:
     return saved if saved in raw and published not in raw else published
 
 
-def _read_delta(raw: RawConfig, sizes: Sizes) -> DeltaAttentionConfig:
+def _read_delta(raw: RawConfig, sizes: Sizes) -> KDAConfig:
     if "linear_attn_config" in raw:
         section, heads, width, taps = (
             raw.section("linear_attn_config"),
@@ -74,9 +74,7 @@ def _read_delta(raw: RawConfig, sizes: Sizes) -> DeltaAttentionConfig:
     else:
         section, heads, width, taps = raw, "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"
     section.choice(taps, (TAPS,))
-    return DeltaAttentionConfig(
-        sizes.hidden, section.integer(heads), section.choice(width, _HEAD_WIDTHS), sizes.norm_eps
-    )
+    return KDAConfig(sizes.hidden, section.integer(heads), section.choice(width, _HEAD_WIDTHS), sizes.norm_eps)
 
 
 def _read_delta_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
@@ -100,7 +98,7 @@ def _layer_numbers(section: RawConfig, key: str) -> set[int]:
     return set(numbers)
 
 
-def _read_mixture(raw: RawConfig, hidden: int) -> MixtureConfig:
+def _read_mixture(raw: RawConfig, hidden: int) -> MoEConfig:
     raw.require(moe_router_activation_func="sigmoid")
     groups_key = _spelling(raw, "num_expert_group", "n_group")
     routing = Routing(
@@ -114,7 +112,7 @@ def _read_mixture(raw: RawConfig, hidden: int) -> MixtureConfig:
     )
     if routing.top_groups < routing.groups:
         raw.require(use_grouped_topk=True)  # vLLM obeys this key, and transformers does not
-    mixture = MixtureConfig(
+    mixture = MoEConfig(
         hidden=hidden,
         width=raw.integer("moe_intermediate_size"),
         routed=raw.integer(_spelling(raw, "num_experts", "num_local_experts")),

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from latentserve.layers.builder import Block, Builder
-from latentserve.layers.feed_forward import FeedForward
-from latentserve.layers.grouped_attention import GroupedAttention, GroupedAttentionConfig
+from latentserve.layers.gqa import GQA, GQAConfig
+from latentserve.layers.mlp import MLP
 from latentserve.models.decoder import Architecture, Sizes
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
@@ -12,14 +12,14 @@ from latentserve.models.rope_dialects import read_rope
 
 @dataclass(frozen=True)
 class Llama(Architecture):
-    attention: GroupedAttentionConfig
+    attention: GQAConfig
     width: int
 
     def layer(self, builder: Builder, index: int) -> list[Block]:
         before_attention, before_mlp = self.layer_norms(builder)
         return [
-            GroupedAttention(builder / "self_attn", self.attention, before_attention),
-            FeedForward(builder / "mlp", self.sizes.hidden, self.width, before_mlp),
+            GQA(builder / "self_attn", self.attention, before_attention),
+            MLP(builder / "mlp", self.sizes.hidden, self.width, before_mlp),
         ]
 
 
@@ -32,5 +32,5 @@ def read(raw: RawConfig) -> Llama:
     if head_width % 2 or head_width > 256:
         raw.refuse("head_dim", "an even head width of at most 256")
     rope, _ = read_rope(raw, head_width, adjacent=False)
-    attention = GroupedAttentionConfig(sizes.hidden, heads, kv_heads, head_width, rope)
+    attention = GQAConfig(sizes.hidden, heads, kv_heads, head_width, rope)
     return Llama(sizes, attention, raw.integer("intermediate_size"))

@@ -27,7 +27,7 @@ class Weight:
         """The values that these rows stand for."""
         return self.values[rows].to(dtype)
 
-    def unrounded(self) -> "Weight":
+    def with_plain_input(self) -> "Weight":
         """The same matrix, for products that must not round their input to eight bits."""
         return self
 
@@ -64,5 +64,5 @@ class Quantised(Weight):
         scales = self.encoding.decode_scales(self.scales[scale_rows]).repeat_interleave(self.block[1], 1)
         return (self.encoding.decode(self.values[rows]) * scales[:, : self.columns]).to(dtype)
 
-    def unrounded(self) -> "Quantised":
+    def with_plain_input(self) -> "Quantised":
         return replace(self, encoding=replace(self.encoding, activations="plain"))

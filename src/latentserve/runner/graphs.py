@@ -1,4 +1,4 @@
-"""CUDA graphs for steps of short spans, whose kernels are too brief to be launched one by one."""
+"""CUDA graphs for steps of decode spans, whose kernels are too brief to be launched one by one."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.ops.dispatch import to_device
+from latentserve.ops.runtime.dispatch import to_device
 from latentserve.runner.inputs import Shape, StepInputs
 from latentserve.runner.recording import recording
 
@@ -36,7 +36,7 @@ class Loaded(NamedTuple):
 def load(inputs: StepInputs, graphs: list[Graph], device: torch.device, least_tokens: int = 0) -> Loaded:
     """Into the smallest graph that fits, if there is one."""
     tokens = max(inputs.shape.tokens, least_tokens)
-    graph = None if inputs.long_spans else next((each for each in graphs if each.shape.tokens >= tokens), None)
+    graph = None if inputs.prefill_spans else next((each for each in graphs if each.shape.tokens >= tokens), None)
     if graph is None:
         shape = inputs.shape if inputs.spans else Shape(1, 1)  # an idle replica still serves the others' experts
         return Loaded(inputs, shape, to_device(inputs.pack(shape), device), None)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from latentserve.ops.batch import SHORT_SPAN, Batch, Cut, Span, locate_tokens
-from latentserve.runner.plan import Work
+from latentserve.ops.batch import Batch, Span
+from latentserve.ops.embedding.reference import locate_tokens
+from latentserve.protocol.step import DECODE_SPAN, Cut, Work
 
 
 class Shape(NamedTuple):
@@ -25,7 +26,7 @@ class Shape(NamedTuple):
         return sections
 
 
-class Draws(NamedTuple):
+class SampleRows(NamedTuple):
     rows: Tensor
     slots: Tensor
     positions: Tensor
@@ -35,28 +36,28 @@ class Outline(NamedTuple):
     """What layers learn of a step from the host. A graph knows only the longest context that there can be."""
 
     max_context: int
-    long_spans: Sequence[Span] = ()
+    prefill_spans: Sequence[Span] = ()
     cuts: Sequence[Cut] = ()
 
 
 class StepInputs:
-    """Lays a step's work out in rows, short spans first."""
+    """Lays a step's work out in rows, decode spans first."""
 
     def __init__(self, work: list[Work], cuts: Sequence[Cut] = ()) -> None:
         self._cuts = cuts
-        self.work = sorted(work, key=lambda each: len(each.token_ids) > SHORT_SPAN)
-        self.drawing = [each for each in self.work if each.draws]
+        self.work = sorted(work, key=lambda each: len(each.token_ids) > DECODE_SPAN)
+        self.sampled_work = [each for each in self.work if each.samples]
         self.spans: list[Span] = []
         tokens = 0
         for each in self.work:
             self.spans.append(Span(each.slot, each.start, len(each.token_ids), tokens))
             tokens += len(each.token_ids)
-        self.long_spans = [span for span in self.spans if span.length > SHORT_SPAN]
+        self.prefill_spans = [span for span in self.spans if span.length > DECODE_SPAN]
         self.shape = Shape(tokens, len(self.spans))
 
     @property
     def outline(self) -> Outline:
-        return Outline(max((span.end for span in self.spans), default=1), self.long_spans, self._cuts)
+        return Outline(max((span.end for span in self.spans), default=1), self.prefill_spans, self._cuts)
 
     def pack(self, shape: Shape) -> np.ndarray:
         sections = shape.sections()
@@ -69,19 +70,19 @@ class StepInputs:
         positions[:used] = np.arange(used) + np.repeat(start - row, length)
         slots[:used], slots[used:] = np.repeat(slot, length), -1
         spans[: table.size] = table.ravel()
-        last_rows = (row + length - 1)[np.array([each.draws for each in self.work], bool)]
+        last_rows = (row + length - 1)[np.array([each.samples for each in self.work], bool)]
         for section, values in zip(draws, (last_rows, slots[last_rows], positions[last_rows]), strict=True):
             section[: len(values)] = values
         return packed
 
-    def draws(self, packed: Tensor, shape: Shape) -> Draws:
-        return Draws(*(packed[section][: len(self.drawing)] for section in shape.sections()[4:]))
+    def sample_rows(self, packed: Tensor, shape: Shape) -> SampleRows:
+        return SampleRows(*(packed[section][: len(self.sampled_work)] for section in shape.sections()[4:]))
 
 
 def unpack(
     packed: Tensor, shape: Shape, outline: Outline, last_tokens: Tensor, page_table: Tensor, page_size: int
 ) -> Batch:
-    long_spans = list(outline.long_spans)
+    prefill_spans = list(outline.prefill_spans)
     token_ids, positions, slots, spans = (packed[section] for section in shape.sections()[:4])
     token_ids, cache_rows = locate_tokens(token_ids, positions, slots, last_tokens, page_table, page_size)
     return Batch(
@@ -92,9 +93,9 @@ def unpack(
         spans=spans.view(-1, 4),
         page_table=page_table,
         page_size=page_size,
-        num_short_spans=shape.spans - len(long_spans),
-        num_short_tokens=long_spans[0].row if long_spans else shape.tokens,
-        long_spans=long_spans,
+        num_decode_spans=shape.spans - len(prefill_spans),
+        num_decode_tokens=prefill_spans[0].row if prefill_spans else shape.tokens,
+        prefill_spans=prefill_spans,
         max_context=outline.max_context,
         cuts=outline.cuts,
     )

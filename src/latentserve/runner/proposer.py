@@ -7,13 +7,13 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.models.drafters import Drafter
-from latentserve.ops.batch import embed
-from latentserve.ops.dispatch import to_device
-from latentserve.ops.drafts import Frontier, resume
-from latentserve.ops.sampling import SamplerState, draw
+from latentserve.ops.embedding.reference import embed
+from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.sampling.drafts import Frontier, resume
+from latentserve.ops.sampling.reference import SamplerState, sample_tokens
+from latentserve.protocol.step import LAST_SAMPLED, Work
 from latentserve.runner.graphs import Graph, Loaded, capture, load
 from latentserve.runner.inputs import Outline, Shape, StepInputs, unpack
-from latentserve.runner.plan import LAST_DRAWN, Work
 
 
 class Verified(NamedTuple):
@@ -47,7 +47,7 @@ class Proposer:
     def propose(self, step: Loaded, hidden: Tensor, verified: Verified | None) -> None:
         """Leave in the frontier the drafts that each `Work` asks for."""
         states = self._follow(step, hidden, verified)
-        drawing = step.inputs.drawing
+        drawing = step.inputs.sampled_work
         # Those that want the most come first, so that each round takes a prefix of the last.
         order = sorted((i for i, each in enumerate(drawing) if each.proposals), key=lambda i: -drawing[i].proposals)
         if not order or verified is None:
@@ -66,7 +66,7 @@ class Proposer:
 
     def _choose(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """With the noise that the target will have there, so that the two agree as far as their logits do."""
-        return draw(logits, slots, positions, self._sampler, None, record=False)
+        return sample_tokens(logits, slots, positions, self._sampler, None, record=False)
 
     def _follow(self, step: Loaded, hidden: Tensor, verified: Verified | None) -> Tensor:
         """The same spans as the target's. The rows of rejected drafts are overwritten later, as the target's are."""
@@ -86,7 +86,7 @@ class Proposer:
         """Take in each sequence's newest frontier token."""
         offset = made - self._lookahead
         spans = [
-            Work(each.slot, each.start + len(each.token_ids) + offset, [LAST_DRAWN - made], False) for each in work
+            Work(each.slot, each.start + len(each.token_ids) + offset, [LAST_SAMPLED - made], False) for each in work
         ]
         step = load(StepInputs(spans), self._graphs, self._device)
         resume_step(step, self._frontier, self._lookahead)

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from latentserve.cache.capacity import Capacity
-from latentserve.cache.host_memory import HostMemory
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.models.decoder import Decoder
-from latentserve.ops.batch import Batch, embed
-from latentserve.ops.dispatch import to_device, use_kernels
+from latentserve.ops.batch import Batch
+from latentserve.ops.embedding.reference import embed
+from latentserve.ops.runtime.dispatch import to_device, use_kernels
+from latentserve.protocol.step import MOST_VERIFIED, Capacity, Plan, StepResult, Work
 from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load, padding
-from latentserve.runner.inputs import Draws, Outline, Shape, StepInputs, unpack
-from latentserve.runner.plan import MOST_VERIFIED, Plan, StepResult, Work
-from latentserve.runner.prompt_graphs import SIZES, PromptGraph, capture_prompts
+from latentserve.runner.inputs import Outline, SampleRows, Shape, StepInputs, unpack
+from latentserve.runner.logprobs import PendingLogprobs, to_host
+from latentserve.runner.offload import HostMemory
+from latentserve.runner.piecewise import SIZES, PiecewiseGraph, capture_piecewise
 from latentserve.runner.sampler import Masks, Sampler
-from latentserve.runner.scores import PendingScores, to_host
 
 # Prompt logits are made this many rows at a time, so that a long prompt needs no more memory than a short one.
 SCORED_ROWS = 256
@@ -32,8 +32,8 @@ class PendingResult:
     slots: list[int] = field(default_factory=list)  # of each row that was drawn from
     token_ids: Tensor | None = None
     score_tops: dict[int, int] = field(default_factory=dict)  # by row, in the order of `scores`
-    scores: PendingScores | None = None
-    prompt_scores: dict[int, list[PendingScores]] = field(default_factory=dict)
+    logprobs: PendingLogprobs | None = None
+    prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)
     done: torch.cuda.Event | None = None
 
     def wait(self) -> StepResult:
@@ -42,12 +42,12 @@ class PendingResult:
         result = StepResult()
         if self.token_ids is not None:
             self._read_tokens(result, self.token_ids.tolist())
-        if self.scores is not None:
-            for (row, top), scores in zip(self.score_tops.items(), self.scores.read(), strict=True):
-                del scores.top_ids[top:], scores.top_logprobs[top:]
-                result.scores.setdefault(self.slots[row], []).append(scores)
-        for slot, pieces in self.prompt_scores.items():
-            result.prompt_scores[slot] = [scores for piece in pieces for scores in piece.read()]
+        if self.logprobs is not None:
+            for (row, top), logprobs in zip(self.score_tops.items(), self.logprobs.read(), strict=True):
+                del logprobs.top_ids[top:], logprobs.top_logprobs[top:]
+                result.logprobs.setdefault(self.slots[row], []).append(logprobs)
+        for slot, pieces in self.prompt_logprobs.items():
+            result.prompt_logprobs[slot] = [logprobs for piece in pieces for logprobs in piece.read()]
         return result
 
     def _read_tokens(self, result: StepResult, token_ids: list[int]) -> None:
@@ -78,9 +78,9 @@ class Runner:
         columns = -(-max_length // (16 * capacity.page_size)) * 16
         self.page_table = torch.zeros(capacity.slots, columns, dtype=torch.int32, device=device)
         self.graphs: list[Graph] = []
-        self.prompt_graphs: dict[int, PromptGraph] = {}  # by size, a power of two
+        self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size, a power of two
         self._pending = self._new_pending()
-        self._to_draw: tuple[Tensor, list[Work], Draws] | None = None
+        self._to_draw: tuple[Tensor, list[Work], SampleRows] | None = None
 
     def graph_shapes(self, token_budget: int) -> list[Shape]:
         slots = self.capacity.slots
@@ -93,11 +93,11 @@ class Runner:
         with self._computing():
             self.graphs = capture(shapes, forward, self.device)
 
-    def capture_prompt_graphs(self, token_budget: int) -> None:
+    def capture_piecewise_graphs(self, token_budget: int) -> None:
         shapes = [Shape(size, 1) for size in SIZES if size <= token_budget]
         with self._computing():
             paddings = [self._batch(padding(shape, self.device), shape, Outline(1)) for shape in shapes]
-            self.prompt_graphs = capture_prompts(self.decoder, self.cache, paddings)
+            self.piecewise_graphs = capture_piecewise(self.decoder, self.cache, paddings)
 
     def forward(self, plan: Plan) -> None:
         with self._computing():
@@ -110,7 +110,7 @@ class Runner:
             if self.decoder.is_last:
                 for work, span in zip(step.inputs.work, step.inputs.spans, strict=True):
                     if work.targets:
-                        self._pending.prompt_scores[work.slot] = self._score_prompt(hidden[span.rows], work)
+                        self._pending.prompt_logprobs[work.slot] = self._score_prompt(hidden[span.rows], work)
                 self._prepare_draws(step, hidden)
 
     def sample(self, masks: Masks) -> PendingResult:
@@ -153,7 +153,7 @@ class Runner:
             step.graph.graph.replay()
             return step.graph.hidden
         batch = self._batch(step.packed, step.shape, step.inputs.outline)
-        graph = self.prompt_graphs.get(1 << (step.shape.tokens - 1).bit_length())
+        graph = self.piecewise_graphs.get(1 << (step.shape.tokens - 1).bit_length())
         return self.decoder.forward(batch, self.cache) if graph is None else graph.replay(batch)
 
     def _batch(self, packed: Tensor, shape: Shape, outline: Outline) -> Batch:
@@ -164,16 +164,16 @@ class Runner:
         self.cache.copy_slots(saves)
 
     def _prepare_draws(self, step: Loaded, hidden: Tensor) -> None:
-        if step.inputs.drawing:
-            draws = step.inputs.draws(step.packed, step.shape)
-            self._to_draw = self.decoder.logits(embed(draws.rows, hidden)), step.inputs.drawing, draws
+        if step.inputs.sampled_work:
+            draws = step.inputs.sample_rows(step.packed, step.shape)
+            self._to_draw = self.decoder.logits(embed(draws.rows, hidden)), step.inputs.sampled_work, draws
 
-    def _score_prompt(self, hidden: Tensor, work: Work) -> list[PendingScores]:
+    def _score_prompt(self, hidden: Tensor, work: Work) -> list[PendingLogprobs]:
         targets, top = to_device(work.targets, self.device), self.sampler.sampling(work.slot).prompt_logprobs or 0
         slices = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
-        return [PendingScores(self.decoder.logits(rows), token_ids, top) for rows, token_ids in slices]
+        return [PendingLogprobs(self.decoder.logits(rows), token_ids, top) for rows, token_ids in slices]
 
-    def _draw(self, logits: Tensor, work: list[Work], draws: Draws, masks: Masks) -> Tensor:
+    def _draw(self, logits: Tensor, work: list[Work], draws: SampleRows, masks: Masks) -> Tensor:
         pending = self._pending
         pending.slots = [each.slot for each in work]
         tops = {row: self.sampler.sampling(slot).logprobs for row, slot in enumerate(pending.slots)}
@@ -185,5 +185,5 @@ class Runner:
         pending.token_ids = to_host(token_ids)
         if scored:
             pending.score_tops = scored
-            pending.scores = PendingScores(raw_logits, token_ids[rows], max(scored.values()))
+            pending.logprobs = PendingLogprobs(raw_logits, token_ids[rows], max(scored.values()))
         return token_ids

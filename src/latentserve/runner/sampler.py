@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.messages import Sampling
-from latentserve.ops.dispatch import to_device
-from latentserve.ops.sampling import IN_PROMPT, SETTINGS, SamplerState, draw, find_cutoffs, penalise
-from latentserve.runner.plan import Admission, Work
+from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.sampling.reference import IN_PROMPT, SETTINGS, SamplerState, find_cutoffs, penalise, sample_tokens
+from latentserve.protocol.request import Sampling
+from latentserve.protocol.step import Admission, Work
 
 # By slot, a bit for each token (the lowest bit of a byte first), set where it is allowed. With drafts, the masks of the
 # slot's rows follow one another.
@@ -58,7 +58,7 @@ class Sampler:
 
     def draw(self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks) -> Tensor:
         """One token for each row of logits, which are changed in place."""
-        return draw(logits, slots, positions, self.state, self._adjust(logits, work, slots, positions, masks))
+        return sample_tokens(logits, slots, positions, self.state, self._adjust(logits, work, slots, positions, masks))
 
     def _adjust(
         self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from latentserve.models.drafters import Drafter
-from latentserve.ops.batch import embed
-from latentserve.ops.dispatch import to_device
-from latentserve.ops.drafts import Frontier, accept
+from latentserve.ops.embedding.reference import embed
+from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.sampling.drafts import Frontier, accept
+from latentserve.protocol.step import StepResult, Work
 from latentserve.runner.graphs import Loaded
-from latentserve.runner.inputs import Draws, Shape
-from latentserve.runner.plan import StepResult, Work
+from latentserve.runner.inputs import SampleRows, Shape
+from latentserve.runner.logprobs import to_host
 from latentserve.runner.proposer import Proposer, Verified, resume_step
 from latentserve.runner.runner import PendingResult, Runner
 from latentserve.runner.sampler import Masks
-from latentserve.runner.scores import to_host
 from latentserve.runner.verifier import Verifier
 
 Run = tuple[int, int, int, int]  # as `accept` takes them
@@ -69,7 +69,7 @@ class SpeculativeRunner(Runner):
             verified = None if self._to_draw is None else self._verify(*self._to_draw, masks)
             if self.proposer and self._step.inputs.work:
                 self.proposer.propose(self._step, self._hidden, verified)
-                self._pending.proposals = {each.slot: each.proposals for each in self._step.inputs.drawing}
+                self._pending.proposals = {each.slot: each.proposals for each in self._step.inputs.sampled_work}
                 self._pending.frontier_tokens = self.frontier.tokens.to("cpu", non_blocking=True, copy=True)
             self.cache.copy_slots(self._saves)
         del self._hidden
@@ -93,7 +93,7 @@ class SpeculativeRunner(Runner):
         rows: list[int] = []
         owners: list[Work] = []
         for work, span in zip(step.inputs.work, step.inputs.spans, strict=True):
-            if work.draws:
+            if work.samples:
                 end, count = span.row + span.length, 1 + work.drafts
                 self._pending.runs.append((work.slot, len(rows), count, end - count))
                 rows += range(end - count, end)
@@ -101,9 +101,9 @@ class SpeculativeRunner(Runner):
         if rows:
             index = to_device(rows, self.device)
             self.sampler.given, positions, slots = (column.index_select(0, index) for column in step.columns())
-            self._to_draw = self.decoder.logits(embed(index, hidden)), owners, Draws(index, slots, positions)
+            self._to_draw = self.decoder.logits(embed(index, hidden)), owners, SampleRows(index, slots, positions)
 
-    def _verify(self, logits: Tensor, work: list[Work], draws: Draws, masks: Masks) -> Verified:
+    def _verify(self, logits: Tensor, work: list[Work], draws: SampleRows, masks: Masks) -> Verified:
         drawn = self._draw(logits, work, draws, masks)
         token_ids, positions, _ = self._step.columns()
         runs = to_device(self._pending.runs, self.device)

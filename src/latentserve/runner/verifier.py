@@ -7,9 +7,9 @@ would draw there, and keeping the drafts that equal it is exact rejection sampli
 import torch
 from torch import Tensor
 
-from latentserve.ops.dispatch import to_device
-from latentserve.ops.sampling import draw, penalise
-from latentserve.runner.plan import Work
+from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.sampling.reference import penalise, sample_tokens
+from latentserve.protocol.step import Work
 from latentserve.runner.sampler import Masks, Needs, Sampler
 
 
@@ -23,7 +23,7 @@ class Verifier(Sampler):
 
     def draw(self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks) -> Tensor:
         cutoffs = self._adjust(logits, work, slots, positions, masks)
-        return draw(logits, slots, positions, self.state, cutoffs, record=False)
+        return sample_tokens(logits, slots, positions, self.state, cutoffs, record=False)
 
     def _penalise(self, logits: Tensor, work: list[Work], slots: Tensor) -> None:
         """Each row becomes a slot of its own, whose counts include the drafts up to that row."""

@@ -8,9 +8,10 @@ from collections import OrderedDict
 from dataclasses import replace
 from typing import NamedTuple
 
-from latentserve.cache.manager import CacheManager
-from latentserve.messages import CoreRequest, EngineStats, Update
-from latentserve.runner.plan import LAST_DRAWN, Admission, Plan, StepResult, Work
+from latentserve.protocol.control import EngineStats
+from latentserve.protocol.request import CoreRequest, Update
+from latentserve.protocol.step import LAST_SAMPLED, Admission, Plan, StepResult, Work
+from latentserve.scheduler.kv.manager import CacheManager
 from latentserve.scheduler.sequence import Sequence
 
 
@@ -20,14 +21,14 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, token_budget: int, runs_ahead: bool, stages: int = 1) -> None:
-        """With `runs_ahead`, a sequence is scheduled again while its last token is still being drawn.
+    def __init__(self, cache: CacheManager, token_budget: int, overlap_scheduling: bool, stages: int = 1) -> None:
+        """With `overlap_scheduling`, a sequence is scheduled again while its last token is still being drawn.
 
         The sequences are spread over `stages` steps, so that every stage of a pipeline has one to work on.
         """
         self.cache = cache
         self._token_budget = token_budget
-        self._runs_ahead = runs_ahead
+        self._runs_ahead = overlap_scheduling
         self._stages = stages
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -69,10 +70,12 @@ class Scheduler:
             if sequence.finished:
                 continue
             if work.targets:
-                sequence.prompt_scores[work.start : work.start + len(work.targets)] = result.prompt_scores[work.slot]
-            if work.draws:
+                sequence.prompt_logprobs[work.start : work.start + len(work.targets)] = result.prompt_logprobs[
+                    work.slot
+                ]
+            if work.samples:
                 sequence.pending -= 1
-                updates.append(sequence.extend(result.token_ids[work.slot], result.scores.get(work.slot)))
+                updates.append(sequence.extend(result.token_ids[work.slot], result.logprobs.get(work.slot)))
                 if updates[-1].finish_reason:
                     self.remove(sequence.request.id)
         return updates
@@ -132,13 +135,13 @@ class Scheduler:
     def _add_work(self, step: Step, sequence: Sequence, end: int) -> int:
         assert sequence.lease is not None
         start = sequence.computed
-        token_ids = [LAST_DRAWN] if sequence.pending else sequence.tokens[start:end]
+        token_ids = [LAST_SAMPLED] if sequence.pending else sequence.tokens[start:end]
         targets = sequence.request.prompt[start + 1 : end + 1] if sequence.unscored else None
         work = Work(sequence.lease.slot, start, token_ids, end == sequence.length, targets)
         step.plan.work.append(work)
         step.sequences.append(sequence)
         sequence.computed = end
-        sequence.pending += work.draws
+        sequence.pending += work.samples
         return end - start
 
     def _preempt_youngest(self) -> None:

@@ -1,9 +1,9 @@
 """One request's progress."""
 
-from latentserve.cache.manager import Lease
-from latentserve.cache.prefix import PrefixKeys
-from latentserve.messages import CoreRequest, FinishReason, TokenScores, Update
-from latentserve.runner.plan import Work
+from latentserve.protocol.request import CoreRequest, FinishReason, TokenLogprobs, Update
+from latentserve.protocol.step import Work
+from latentserve.scheduler.kv.manager import Lease
+from latentserve.scheduler.kv.prefix import PrefixKeys
 
 
 class Sequence:
@@ -16,7 +16,7 @@ class Sequence:
         self.pending = 0  # tokens being drawn by steps in flight, if they accept every draft
         self.drafts: list[int] = []  # what a drafter expects after `tokens`
         self.cached_tokens: int | None = None  # at its first admission
-        self.prompt_scores: list[TokenScores] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
         self.finished = False
 
     @property
@@ -31,31 +31,31 @@ class Sequence:
     def unscored(self) -> bool:
         """Whether prompt log-probabilities are still owed."""
         wanted = self.request.sampling.prompt_logprobs is not None
-        return wanted and len(self.prompt_scores) < len(self.request.prompt) - 1
+        return wanted and len(self.prompt_logprobs) < len(self.request.prompt) - 1
 
     @property
     def reusable(self) -> int:
         """Tokens that may come from the prefix cache: those whose logits nobody needs."""
-        return len(self.prompt_scores) if self.unscored else len(self.tokens) - 1
+        return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
 
     def drafts_in(self, work: Work) -> list[int]:
         """The ids of the work's drafts, once the step before it has finished."""
         return self.drafts[: work.drafts] if work.token_ids[-1] < 0 else work.token_ids[1 : 1 + work.drafts]
 
-    def extend(self, token_ids: list[int], scores: list[TokenScores] | None) -> Update:
+    def extend(self, token_ids: list[int], logprobs: list[TokenLogprobs] | None) -> Update:
         """Append drawn tokens, up to the one that ends the sequence."""
         update = Update(self.request.id, [])
         if len(self.tokens) == len(self.request.prompt):
             update.num_cached_tokens = self.cached_tokens
             if self.request.sampling.prompt_logprobs is not None:
-                update.prompt_scores = self.prompt_scores
+                update.prompt_logprobs = self.prompt_logprobs
         for token in token_ids:
             self.tokens.append(token)
             update.token_ids.append(token)
             update.finish_reason = self._finish_reason()
             if update.finish_reason:
                 break
-        update.scores = scores and scores[: len(update.token_ids)]
+        update.logprobs = logprobs and logprobs[: len(update.token_ids)]
         return update
 
     def _finish_reason(self) -> FinishReason | None:

@@ -5,11 +5,11 @@ While a step is in flight its drafts count as accepted, and what it rejects is t
 
 from typing import cast
 
-from latentserve.cache.manager import CacheManager
-from latentserve.messages import CoreRequest, Update
 from latentserve.options import Speculation
-from latentserve.runner.plan import LAST_DRAWN, MOST_VERIFIED, StepResult, Work
+from latentserve.protocol.request import CoreRequest, Update
+from latentserve.protocol.step import LAST_SAMPLED, MOST_VERIFIED, StepResult, Work
 from latentserve.scheduler.acceptance import Acceptance
+from latentserve.scheduler.kv.manager import CacheManager
 from latentserve.scheduler.lookup import Lookup
 from latentserve.scheduler.scheduler import Scheduler, Step
 from latentserve.scheduler.sequence import Sequence
@@ -24,12 +24,12 @@ class DraftingSequence(Sequence):
         if speculation.method == "ngram":
             self.lookup = Lookup(self.tokens, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
 
-    def next_drafts(self, most: int, runs_ahead: bool) -> list[int]:
-        """With `runs_ahead`, the drafts are for a step that follows `latest` while it is still in flight."""
+    def next_drafts(self, most: int, overlap_scheduling: bool) -> list[int]:
+        """With `overlap_scheduling`, the drafts are for a step that follows `latest` while it is still in flight."""
         if self.lookup is None:
-            placeholders = [LAST_DRAWN - 1 - index for index in range(self.latest.proposals)]
-            return (placeholders if runs_ahead else self.drafts)[:most]
-        if not runs_ahead:
+            placeholders = [LAST_SAMPLED - 1 - index for index in range(self.latest.proposals)]
+            return (placeholders if overlap_scheduling else self.drafts)[:most]
+        if not overlap_scheduling:
             return self.lookup.guess(most)
         # Skip what that step will draw if the guess is right: the drafts that agree with it, and one token more.
         verifying = self.drafts_in(self.latest) if self.latest.drafts else []
@@ -40,14 +40,14 @@ class DraftingSequence(Sequence):
 
 class SpeculativeScheduler(Scheduler):
     def __init__(
-        self, cache: CacheManager, token_budget: int, runs_ahead: bool, stages: int, speculation: Speculation
+        self, cache: CacheManager, token_budget: int, overlap_scheduling: bool, stages: int, speculation: Speculation
     ) -> None:
-        super().__init__(cache, token_budget, runs_ahead, stages)
+        super().__init__(cache, token_budget, overlap_scheduling, stages)
         self._speculation = speculation
 
     def finish(self, step: Step, result: StepResult) -> list[Update]:
         for work, sequence in _pairs(step):
-            if not work.draws or sequence.finished:
+            if not work.samples or sequence.finished:
                 continue
             accepted = len(result.token_ids[work.slot]) - 1
             sequence.pending -= work.drafts
@@ -65,7 +65,7 @@ class SpeculativeScheduler(Scheduler):
     def _fill(self, step: Step) -> int:
         budget, most = super()._fill(step), self._most_drafts()
         for work, sequence in _pairs(step):
-            if not work.draws:
+            if not work.samples:
                 work.following = sequence.tokens[sequence.computed]
                 continue
             wanted = sequence.acceptance.worthwhile(most) if most and self._speculation.back_off else most
@@ -84,7 +84,9 @@ class SpeculativeScheduler(Scheduler):
         return max(0, min(self._speculation.num_speculative_tokens, MOST_VERIFIED // running - 1))
 
     def _add_drafts(self, work: Work, sequence: DraftingSequence, most: int) -> int:
-        drafts = sequence.next_drafts(min(most, sequence.max_length - sequence.length), work.token_ids[0] == LAST_DRAWN)
+        drafts = sequence.next_drafts(
+            min(most, sequence.max_length - sequence.length), work.token_ids[0] == LAST_SAMPLED
+        )
         work.drafts = self._make_room(sequence, len(drafts))
         work.token_ids += drafts[: work.drafts]
         sequence.computed += work.drafts

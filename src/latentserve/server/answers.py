@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from latentserve.engine.choice import Choice
-from latentserve.engine.frontend import Frontend, Prompt
-from latentserve.engine.generation import Progress
-from latentserve.engine.outputs import prompt_logprobs
 from latentserve.errors import RequestError
+from latentserve.frontend.choice import Choice
+from latentserve.frontend.inputs import Frontend, Prompt
+from latentserve.frontend.outputs import prompt_logprobs
+from latentserve.frontend.stream import Progress
 from latentserve.sampling_params import SamplingParams
 from latentserve.server.protocol import GenerationBody, StreamOptions
 from latentserve.server.settings import MAX_TOKENS_IN_PROMPTS
@@ -86,7 +86,7 @@ class Answer(ABC):
 
     def _counted(self, progress: Progress) -> Progress:
         if self._body.echo and self._body.max_tokens == 0:  # the core makes one token, which nobody asked for
-            return replace(progress, text="", token_ids=[], scores=[], finish_reason="length", stop_reason=None)
+            return replace(progress, text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None)
         self._completion_tokens[progress.index] += len(progress.token_ids)
         return progress
 

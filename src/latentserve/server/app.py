@@ -77,7 +77,7 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
-        service.engine.reset_prefix_cache()
+        await service.engine.connection.reset_prefix_cache()
         return Response()
 
     @router.get("/v1/models")
@@ -96,7 +96,7 @@ def _open_routes(service: Service) -> APIRouter:
     @router.get("/health")
     @router.get("/ping")
     async def health() -> Response:
-        service.engine.check()
+        service.engine.connection.check()
         return Response()
 
     @router.get("/version")

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from latentserve.engine.frontend import Frontend
-from latentserve.engine.generation import Progress
 from latentserve.errors import RequestError
-from latentserve.messages import TokenScores
+from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.stream import Progress
+from latentserve.protocol.request import TokenLogprobs
 from latentserve.server.answers import LEAST_LOGPROB, Answer, Json, check_room
 from latentserve.server.protocol import ChatBody
-from latentserve.text.chat import ChatRequest
-from latentserve.text.reply import CallDelta, Delta
+from latentserve.text.chat.prompt import ChatRequest
+from latentserve.text.chat.reply import CallDelta, Delta
 
 
 class ChatAnswer(Answer):
@@ -95,16 +95,16 @@ class ChatAnswer(Answer):
     def _reply_choice(self, progress: Progress, key: str, value: Json) -> Json:
         logprobs = None
         if self._wants_logprobs:
-            scored = zip(progress.token_ids, progress.scores, strict=True)
-            logprobs = {"content": [self._position(token, scores) for token, scores in scored]}
+            scored = zip(progress.token_ids, progress.logprobs, strict=True)
+            logprobs = {"content": [self._position(token, logprobs) for token, logprobs in scored]}
         choice = self._choice(progress, key, value, logprobs)
         if progress.finish_reason == "stop" and self._parsers[progress.index].has_calls and not self._named_choice:
             choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _position(self, token: int, scores: TokenScores) -> Json:
-        likeliest = [self._token(*each) for each in zip(scores.top_ids, scores.top_logprobs, strict=True)]
-        return {**self._token(token, scores.logprob), "top_logprobs": likeliest}
+    def _position(self, token: int, logprobs: TokenLogprobs) -> Json:
+        likeliest = [self._token(*each) for each in zip(logprobs.top_ids, logprobs.top_logprobs, strict=True)]
+        return {**self._token(token, logprobs.logprob), "top_logprobs": likeliest}
 
     def _token(self, token: int, logprob: float) -> Json:
         spelling = self._tokenizer and list(self._tokenizer.token_bytes(token))

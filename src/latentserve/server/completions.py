@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from latentserve.engine.frontend import Frontend
-from latentserve.engine.generation import Progress
 from latentserve.errors import RequestError
-from latentserve.messages import TokenScores
+from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.stream import Progress
+from latentserve.protocol.request import TokenLogprobs
 from latentserve.server.answers import LEAST_LOGPROB, Answer, Json, check_room
 from latentserve.server.protocol import CompletionBody
 from latentserve.server.settings import MAX_CHOICES
@@ -56,18 +56,18 @@ class CompletionAnswer(Answer):
 
     def _text_choice(self, progress: Progress) -> Json:
         index, text, token_ids = progress.index, progress.text, progress.token_ids
-        scores: Sequence[TokenScores | None] = progress.scores
+        logprobs: Sequence[TokenLogprobs | None] = progress.logprobs
         prompt_ids = self.choices[index].request.prompt
         if progress.first and self._echoes:
             text = self._echoes[index // self._body.n] + text
-            token_ids, scores = prompt_ids + token_ids, [None, *self._prompt_scorer(index).prompt_scores, *scores]
-        logprobs = None if self._top_count is None else self._logprobs(index, token_ids, scores)
-        choice = self._choice(progress, "text", text, logprobs)
+            token_ids, logprobs = prompt_ids + token_ids, [None, *self._prompt_scorer(index).prompt_logprobs, *logprobs]
+        table = None if self._top_count is None else self._logprobs(index, token_ids, logprobs)
+        choice = self._choice(progress, "text", text, table)
         if progress.first and self._body.return_token_ids:
             choice["prompt_token_ids"] = prompt_ids
         return choice
 
-    def _logprobs(self, index: int, token_ids: list[int], scores: Sequence[TokenScores | None]) -> Json:
+    def _logprobs(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> Json:
         names, offsets = [self._token_name(token) for token in token_ids], []
         for name in names:
             offsets.append(self._offsets[index])
@@ -75,16 +75,16 @@ class CompletionAnswer(Answer):
         return {
             "tokens": names,
             "text_offset": offsets,
-            "token_logprobs": [each and max(each.logprob, LEAST_LOGPROB) for each in scores],
-            "top_logprobs": [each and self._likeliest(name, each) for name, each in zip(names, scores, strict=True)],
+            "token_logprobs": [each and max(each.logprob, LEAST_LOGPROB) for each in logprobs],
+            "top_logprobs": [each and self._likeliest(name, each) for name, each in zip(names, logprobs, strict=True)],
         }
 
-    def _likeliest(self, name: str, scores: TokenScores) -> dict[str, float]:
+    def _likeliest(self, name: str, logprobs: TokenLogprobs) -> dict[str, float]:
         """Parts of characters all print alike. The likeliest of them keeps the key."""
         table: dict[str, float] = {}
-        for token, logprob in zip(scores.top_ids[: self._top_count], scores.top_logprobs, strict=False):
+        for token, logprob in zip(logprobs.top_ids[: self._top_count], logprobs.top_logprobs, strict=False):
             table.setdefault(self._token_name(token), max(logprob, LEAST_LOGPROB))
-        table.setdefault(name, max(scores.logprob, LEAST_LOGPROB))
+        table.setdefault(name, max(logprobs.logprob, LEAST_LOGPROB))
         return table
 
 

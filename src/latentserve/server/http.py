@@ -56,7 +56,7 @@ class _Server(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket) -> None:
         service = self._service
-        await service.engine.connect(service.settings.engine_timeout)
+        await service.engine.connection.connect(service.settings.engine_timeout)
         chores = [asyncio.create_task(self._exit_on_failure())]
         if not service.settings.disable_log_stats:
             chores.append(asyncio.create_task(service.metrics.log_throughput()))
@@ -88,7 +88,7 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(seconds, self._service.engine.fail_requests, error)
 
     async def _exit_on_failure(self) -> None:
-        await self._service.engine.failed.wait()
+        await self._service.engine.connection.failed.wait()
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         self.config.timeout_graceful_shutdown = 1
         self.should_exit = True

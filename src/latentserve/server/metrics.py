@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from latentserve.engine.async_engine import Flight
-from latentserve.messages import EngineStats
+from latentserve.frontend.client import Flight
+from latentserve.protocol.control import EngineStats
 
 logger = logging.getLogger("latentserve")
 

@@ -4,10 +4,10 @@ import resource
 import socket
 from contextlib import suppress
 
-from latentserve.engine.frontend import Frontend
-from latentserve.engine.model_text import ModelText, TextOptions
-from latentserve.engine.process import WORKER, EngineProcess
+from latentserve.engine.workers.engine_process import WORKER, EngineProcess
 from latentserve.errors import ConfigError
+from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.model_text import ModelText, TextOptions
 from latentserve.options import EngineOptions
 from latentserve.server.settings import ServerSettings
 
@@ -24,8 +24,8 @@ def serve(options: EngineOptions, text_options: TextOptions, settings: ServerSet
             _ = text.chat  # a bad template or parser name stops the start, not the first request
         service = Service(process, Frontend(text, process.wait_until_ready(), options), settings)
         serve_http(service, listener)
-    if service.engine.failure is not None:
-        raise service.engine.failure
+    if service.engine.connection.failure is not None:
+        raise service.engine.connection.failure
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from latentserve.engine.async_engine import AsyncEngine
-from latentserve.engine.frontend import Frontend
-from latentserve.engine.generation import Generation, Progress
-from latentserve.engine.process import EngineProcess
+from latentserve.engine.workers.engine_process import EngineProcess
+from latentserve.frontend.client import AsyncEngine
+from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.stream import Generation, Progress
 from latentserve.server.answers import Answer, event
 from latentserve.server.failures import error_body, json_response
 from latentserve.server.metrics import Metrics
@@ -40,7 +40,7 @@ class Service:
         self.settings = settings
         self.model = process.options.model
         self.names = settings.served_model_name or [self.model]
-        self.metrics: Metrics = Metrics(self.names[0], lambda: self.engine.stats)
+        self.metrics: Metrics = Metrics(self.names[0], lambda: self.engine.connection.stats)
         self.engine: AsyncEngine = AsyncEngine(process, self.metrics)
         self._capacity = process.options.max_num_seqs + settings.max_num_queued_reqs
         self._preparing = 0
@@ -62,7 +62,7 @@ class Service:
         self, request: Request, kind: type[Parsed], make: Callable[[Frontend, str, Parsed], Answer]
     ) -> Response:
         arrived = time.monotonic()
-        self.engine.check()
+        self.engine.connection.check()
         answer = await self.prepare(request, kind, lambda body: make(self.frontend, body.model or self.names[0], body))
         self._admit(len(answer.choices))
         return _AnswerResponse(self, answer, Generation(answer.choices, answer.streamed, arrived))
@@ -71,7 +71,7 @@ class Service:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     def close(self) -> None:
-        self.engine.close()
+        self.engine.connection.close()
         for threads in (self._threads, self._huge_threads):
             threads.shutdown(wait=False, cancel_futures=True)
 
@@ -143,4 +143,4 @@ class _AnswerResponse(Response):
     def _is_heavy(self, news: list[Progress]) -> bool:
         if self._answer.scores_prompts and any(progress.first for progress in news):
             return True
-        return bool(news[0].scores) and sum(len(progress.scores) for progress in news) > _MOST_SCORES_INLINE
+        return bool(news[0].logprobs) and sum(len(progress.logprobs) for progress in news) > _MOST_SCORES_INLINE

@@ -1,11 +1,11 @@
 """/tokenize and /detokenize."""
 
-from latentserve.engine.frontend import Frontend
 from latentserve.errors import RequestError
+from latentserve.frontend.inputs import Frontend
 from latentserve.server.answers import Json
 from latentserve.server.protocol import DetokenizeBody, TokenizeBody
 from latentserve.server.settings import MAX_TOKENIZED
-from latentserve.text.chat import ChatRequest
+from latentserve.text.chat.prompt import ChatRequest
 
 
 def tokenize(frontend: Frontend, body: TokenizeBody) -> Json:

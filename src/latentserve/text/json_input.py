@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from latentserve.errors import RequestError
-from latentserve.text.tokenizer import check_unicode
+from latentserve.text.tokenizer.vocabulary import check_unicode
 
 MAX_DEPTH = 64
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.checkpoint.formats import SCALE_DTYPES, WHOLE, Format
-from latentserve.ops.cache_rows import LARGEST, SMALLEST_RANGE
+from latentserve.ops.kv.rows import LARGEST, SMALLEST_RANGE
 
 BLOCK = 128
 _LARGEST = LARGEST[torch.float8_e4m3fn]
@@ -29,7 +29,7 @@ class Float8(Format):
         return values.float()
 
     def tile_loader(self) -> Any:
-        from latentserve.ops.kernels.scaling import load_bytes
+        from latentserve.ops.quant.scaling import load_bytes
 
         return load_bytes
 

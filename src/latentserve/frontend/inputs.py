@@ -1,0 +1,162 @@
+"""Turns a prompt and its parameters into sequences that the core can trust."""
+
+import itertools
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from latentserve.errors import RequestError
+from latentserve.frontend.choice import Choice
+from latentserve.frontend.model_text import ModelText
+from latentserve.options import EngineOptions
+from latentserve.protocol.control import EngineInfo
+from latentserve.protocol.request import CoreRequest, Sampling
+from latentserve.sampling_params import SamplingParams, is_integer
+from latentserve.text.tokenizer.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from latentserve.text.chat.prompt import ChatPrompt, ChatRequest
+
+_SEEDS = 2**63
+_LEAST_TEMPERATURE = 1e-5  # below it, logits / temperature can overflow; greedy is its limit anyway
+_LEAST_PENALTY = 1e-6  # likewise for logits / repetition_penalty
+_MAX_BIAS = 100.0
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None
+    cache_salt: str | None = None
+    chat: "ChatPrompt | None" = None
+
+
+class Frontend:
+    """Shared by `LLM` and the server. Every method may run on any thread."""
+
+    def __init__(self, text: ModelText, info: EngineInfo, options: EngineOptions) -> None:
+        self.text = text
+        self.info = info
+        self._max_logprobs = min(options.max_logprobs, info.vocab_size)
+        self._stop_ids = [token for token in text.stop_ids if 0 <= token < info.vocab_size]
+        self._ids = itertools.count()
+        self._seeds = random.Random(options.seed)
+
+    def prompt(self, source: Any, cache_salt: str | None = None, add_special_tokens: bool = True) -> Prompt:
+        """From text or token ids."""
+        if not isinstance(source, str):
+            return Prompt(self.token_ids(source, "prompt"), None, cache_salt)
+        if not source:
+            raise RequestError("The prompt is empty: give it at least one token.", "prompt")
+        tokenizer = self.text.need_tokenizer("A text prompt")
+        tokenizer.check_length(source, self.info.max_model_len, "prompt")
+        return Prompt(tokenizer.encode(source, add_special_tokens), source, cache_salt)
+
+    def chat_prompt(self, request: "ChatRequest", cache_salt: str | None = None) -> Prompt:
+        chat = self.text.chat.prepare(replace(request, max_length=self.info.max_model_len))
+        return Prompt(chat.token_ids, chat.text, cache_salt, chat)
+
+    def token_ids(self, source: Any, name: str) -> list[int]:
+        """A checked copy, as plain integers."""
+        ids = source.tolist() if hasattr(source, "tolist") else source
+        if not isinstance(ids, list | tuple):
+            raise RequestError(f"{name} must be a list of token ids, not {type(source).__name__}.", name)
+        if set(map(type, ids)) - {int}:
+            for token in ids:
+                if not is_integer(token):
+                    raise RequestError(f"{name} must hold integer token ids, not {token!r:.40}.", name)
+            ids = [int(token) for token in ids]
+        self._check_vocabulary(ids, name)
+        return list(ids)
+
+    def room_after(self, prompt: Prompt) -> int:
+        """How many tokens can follow the prompt: at least one."""
+        length, limit = len(prompt.token_ids), self.info.max_model_len
+        if length == 0:
+            raise RequestError("The prompt is empty: give it at least one token.", "prompt")
+        if length >= limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens. The prompt has {length}, which leaves "
+                "no room for output. Shorten it, or raise max_model_len.",
+                "prompt",
+            )
+        return limit - length
+
+    def choices(self, prompt: Prompt, params: SamplingParams) -> list[Choice]:
+        """One for each of `params.n`. The output is cut where the context ends."""
+        params.check()
+        room = self.room_after(prompt)
+        self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
+        if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
+            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
+        max_tokens = min(int(params.max_tokens or room), room)
+        sampling, grammar = self._sampling(params), self._grammar(prompt, params)
+        keep_markers = prompt.chat is not None or grammar is not None
+        choices = []
+        for index in range(params.n):
+            seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else int(params.seed or 0) + index
+            # The prompt's scores are the same for all, and asking for them forgoes the prefix cache.
+            own = replace(sampling, seed=seed % _SEEDS, prompt_logprobs=None if index else sampling.prompt_logprobs)
+            request = CoreRequest(next(self._ids), prompt.token_ids, max_tokens, own, prompt.cache_salt, grammar)
+            choices.append(Choice(request, params, self._detokenizer(params, keep_markers)))
+        return choices
+
+    def _check_vocabulary(self, ids: Iterable[int], name: str) -> None:
+        size = self.info.vocab_size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise RequestError(f"Token id {token} in {name} is outside the vocabulary: use 0 to {size - 1}.", name)
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        bias = {int(token): float(min(max(v, -_MAX_BIAS), _MAX_BIAS)) for token, v in (params.logit_bias or {}).items()}
+        self._check_vocabulary(bias, "logit_bias")
+        own_stop_ids = self.token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
+        stop_ids = {*own_stop_ids, *(() if params.ignore_eos else self._stop_ids)}
+        if params.min_tokens and len(stop_ids) == self.info.vocab_size:
+            raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
+        return Sampling(
+            temperature=float(params.temperature) if params.temperature >= _LEAST_TEMPERATURE else 0.0,
+            top_p=float(params.top_p),
+            top_k=int(params.top_k) if 0 < params.top_k < self.info.vocab_size else 0,
+            min_p=float(params.min_p),
+            presence_penalty=float(params.presence_penalty),
+            frequency_penalty=float(params.frequency_penalty),
+            repetition_penalty=max(float(params.repetition_penalty), _LEAST_PENALTY),
+            logit_bias=bias,
+            min_tokens=min(int(params.min_tokens), self.info.max_model_len),
+            stop_ids=tuple(sorted(stop_ids)),
+            logprobs=self._logprobs(params.logprobs, "logprobs"),
+            prompt_logprobs=self._logprobs(params.prompt_logprobs, "prompt_logprobs"),
+        )
+
+    def _logprobs(self, count: int | None, name: str) -> int | None:
+        if count is not None and count > self._max_logprobs:
+            raise RequestError(
+                f"{name} is {count}, above the limit of {self._max_logprobs}. Ask for fewer, or raise max_logprobs.",
+                name,
+            )
+        return None if count is None else int(count)
+
+    def _grammar(self, prompt: Prompt, params: SamplingParams) -> str | None:
+        if prompt.chat is not None:
+            return prompt.chat.grammar  # it holds the constraint, placed after the reasoning
+        if params.structured_outputs is None:
+            return None
+        from latentserve.text.chat.constraints import structured_grammar  # llguidance
+
+        self.text.need_tokenizer("Structured output")
+        return structured_grammar(params.structured_outputs)
+
+    def _detokenizer(self, params: SamplingParams, keep_markers: bool) -> Detokenizer | None:
+        stop = params.stop_strings
+        if not params.detokenize or (self.text.tokenizer is None and not stop):
+            return None
+        return Detokenizer(
+            self.text.need_tokenizer("A stop string"),
+            stop=stop,
+            min_tokens=params.min_tokens,
+            include_stop_str=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            keep_markers=keep_markers,
+        )

@@ -1,0 +1,224 @@
+"""Offline generation, with the engine core in this process."""
+
+import itertools
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from latentserve.engine.collector import rare_collections
+from latentserve.errors import EngineError, RequestError
+from latentserve.frontend.choice import Choice
+from latentserve.frontend.inputs import Frontend, Prompt
+from latentserve.frontend.keywords import check_unused, sort_keywords
+from latentserve.frontend.model_text import ModelText
+from latentserve.frontend.outputs import RequestOutput, completion_output, prompt_logprobs
+from latentserve.frontend.tokenizer_view import TokenizerView
+from latentserve.options import DEFAULT_MODEL
+from latentserve.sampling_params import SamplingParams
+
+PromptSource = str | dict[str, Any] | list[int]
+Conversation = list[dict[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. The keyword arguments are those of `EngineOptions` and `TextOptions`."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        name = os.fspath(model) if isinstance(model, os.PathLike) else model
+        engine_options, text_options = sort_keywords({"model": name, **options})
+        text = ModelText(engine_options, text_options)
+        from latentserve.engine.core import start_core  # torch, once the cheap checks have passed
+
+        self._core = start_core(engine_options)
+        self._close = weakref.finalize(self, self._core.close)
+        self._frontend = Frontend(text, self._core.info, engine_options)
+        self._request_ids = itertools.count()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights and the cache, and ends any worker process."""
+        with self._lock:
+            self._close()
+
+    def generate(
+        self,
+        prompts: PromptSource | Sequence[PromptSource],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **unused: Any,
+    ) -> list[RequestOutput]:
+        """One result a prompt, in order. If any prompt or parameter is bad, nothing runs."""
+        check_unused(unused)
+        alone = isinstance(prompts, str | dict) or not hasattr(prompts, "__iter__")
+        sources: list[Any] = [prompts] if alone else list(prompts)
+        if sources and isinstance(sources[0], int):
+            sources = [sources]
+        params = self._params_for(len(sources), sampling_params)
+        return self._run([self._prompt(source) for source in sources], params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | list[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **unused: Any,
+    ) -> list[RequestOutput]:
+        """One result a conversation. The text is the model's own: reasoning and tool calls are not split off."""
+        from latentserve.text.chat.prompt import ChatRequest
+
+        check_unused(unused)
+        batched = isinstance(messages, list) and messages and isinstance(messages[0], list)
+        conversations: list[Any] = messages if batched else [messages]
+        params = self._params_for(len(conversations), sampling_params)
+        prompts = []
+        for conversation, own_params in zip(conversations, params, strict=True):
+            request = ChatRequest(
+                messages=conversation,
+                tools=tools,
+                structured_outputs=own_params.structured_outputs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+                chat_template=chat_template,
+            )
+            prompts.append(self._frontend.chat_prompt(request))
+        return self._run(prompts, params, use_tqdm)
+
+    def get_tokenizer(self) -> TokenizerView:
+        return TokenizerView(self._frontend.text)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With the values of the model's generation_config.json."""
+        return SamplingParams(**self._frontend.text.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._open_engine():
+            self._core.reset_prefix_cache()
+        return True
+
+    def _params_for(self, count: int, given: Params) -> list[SamplingParams]:
+        given = self.get_default_sampling_params() if given is None else given
+        params = list(given) if isinstance(given, list | tuple) else [given] * count
+        checked = [each for each in params if isinstance(each, SamplingParams)]
+        if len(checked) != len(params) or len(params) != count:
+            raise RequestError(f"sampling_params must be one SamplingParams, or one for each of the {count} prompts.")
+        return checked
+
+    def _prompt(self, source: Any) -> Prompt:
+        if not isinstance(source, dict):
+            return self._frontend.prompt(source)
+        if unknown := source.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            raise RequestError(f"A prompt takes the keys prompt, prompt_token_ids and cache_salt, not {unknown}.")
+        if "prompt_token_ids" in source:
+            token_ids = self._frontend.token_ids(source["prompt_token_ids"], "prompt_token_ids")
+            return Prompt(token_ids, source.get("prompt"), source.get("cache_salt"))
+        return self._frontend.prompt(source.get("prompt", ""), source.get("cache_salt"))
+
+    def _run(self, prompts: list[Prompt], params: list[SamplingParams], use_tqdm: bool) -> list[RequestOutput]:
+        groups = [self._frontend.choices(prompt, own) for prompt, own in zip(prompts, params, strict=True)]
+        running = {choice.request.id: choice for group in groups for choice in group}
+        with (
+            self._open_engine(),
+            rare_collections(),
+            _held_interrupt() as raise_interrupt,
+            tqdm(total=len(running), desc="Generating", unit="sequence", disable=not use_tqdm) as progress,
+        ):
+            try:
+                for choice in running.values():
+                    self._core.add(choice.request)
+                while running:
+                    raise_interrupt()
+                    if finished := self._step(running):
+                        progress.update(finished)
+            finally:
+                self._abandon(running)
+        return [self._output(*each) for each in zip(prompts, params, groups, strict=True)]
+
+    def _step(self, running: dict[int, Choice]) -> int:
+        """Returns how many choices finished."""
+        before = len(running)
+        try:
+            updates = self._core.step()
+        except BaseException:
+            self._close()  # half a step leaves a cache that cannot be trusted
+            raise
+        for update in updates:
+            if (choice := running.get(update.id)) is not None:
+                choice.advance(update)
+                if choice.finish_reason is not None:
+                    del running[update.id]
+                    if update.finish_reason is None:
+                        self._core.abort(update.id)
+        return before - len(running)
+
+    def _abandon(self, running: dict[int, Choice]) -> None:
+        """Leaves the core idle, with no step in flight."""
+        if self._close.alive:
+            for sequence_id in running:
+                self._core.abort(sequence_id)
+            while self._core.has_work:
+                self._step({})
+
+    def _output(self, prompt: Prompt, params: SamplingParams, choices: list[Choice]) -> RequestOutput:
+        tokenizer = self._frontend.text.tokenizer if params.detokenize else None
+        return RequestOutput(
+            request_id=str(next(self._request_ids)),
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            prompt_logprobs=prompt_logprobs(choices[0], tokenizer),
+            outputs=[completion_output(index, choice, tokenizer) for index, choice in enumerate(choices)],
+            num_cached_tokens=choices[0].num_cached_tokens,
+        )
+
+    @contextmanager
+    def _open_engine(self) -> Iterator[None]:
+        with self._lock:
+            if not self._close.alive:
+                raise EngineError("This LLM is closed. Make a new one.")
+            yield
+
+
+@contextmanager
+def _held_interrupt() -> Iterator[Callable[[], None]]:
+    """Holds Ctrl-C back until the function that this yields is called, between steps. A second one strikes at once."""
+    pressed = False
+
+    def on_interrupt(*_: object) -> None:
+        nonlocal pressed
+        raise_interrupt()
+        pressed = True
+
+    def raise_interrupt() -> None:
+        if pressed:
+            raise KeyboardInterrupt
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield raise_interrupt
+        return
+    signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield raise_interrupt
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    raise_interrupt()

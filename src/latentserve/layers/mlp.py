@@ -1,0 +1,34 @@
+"""The dense SwiGLU network."""
+
+from torch import Tensor
+
+from latentserve.cache.tensors import Cache
+from latentserve.layers.builder import Builder
+from latentserve.ops.batch import Batch
+from latentserve.ops.gemm.reference import gated_linear, linear
+from latentserve.ops.norm.reference import Norm
+
+ProjectionNames = tuple[str, str, str]  # gate, up, down
+USUAL_NAMES: ProjectionNames = ("gate_proj", "up_proj", "down_proj")
+
+
+class MLP:
+    def __init__(
+        self,
+        builder: Builder,
+        hidden: int,
+        width: int,
+        norm: Norm | None,
+        names: ProjectionNames = USUAL_NAMES,
+        limit: float | None = None,
+    ) -> None:
+        self.norm, self.limit, self.group = norm, limit, builder.group
+        self.gate_up = builder.stack(*(builder.part(name, width, hidden, "rows") for name in names[:2]))
+        self.down = builder.output(names[2], hidden, width)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        return self.group.all_reduce(self.partial(x, self.group.on_first(x)))
+
+    def partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """This rank's term of the sum."""
+        return linear(gated_linear(x, self.gate_up, norm=self.norm, limit=self.limit), self.down, residual=residual)

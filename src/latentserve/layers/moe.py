@@ -1,0 +1,88 @@
+"""A mixture of routed and shared experts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.tensors import Cache
+from latentserve.checkpoint.loader import Part, constant
+from latentserve.layers.builder import RESIDUAL_GAIN, Builder
+from latentserve.layers.mlp import MLP, USUAL_NAMES, ProjectionNames
+from latentserve.ops.batch import Batch
+from latentserve.ops.gemm.reference import linear
+from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.moe.routing import Routing, route
+from latentserve.ops.norm.reference import Norm
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    hidden: int
+    width: int  # of one expert
+    routed: int
+    shared: int
+    routing: Routing
+    bias_name: str | None  # of the router's selection bias, if it has one
+    routed_names: ProjectionNames = USUAL_NAMES
+    shared_names: ProjectionNames = USUAL_NAMES
+    limit: float | None = None
+
+
+class MoE:
+    """Shared experts that are stored like the routed ones join them, which saves their own two launches."""
+
+    def __init__(self, builder: Builder, config: MoEConfig, norm: Norm) -> None:
+        self.config, self.norm, self.group = config, norm, builder.group
+        self.router = builder.loader.matrix([builder.part("gate", config.routed, config.hidden)], quantisable=False)
+        self.bias = builder.tensor(config.bias_name, (config.routed,), constant(0)) if config.bias_name else None
+
+        ranks = builder.expert_ranks
+        self._run_experts = ranks.run if ranks else run_experts
+        owned, home = (ranks.owned(config.routed), builder.unsplit()) if ranks else (range(config.routed), builder)
+        parts = [_expert_parts(home / "experts" / e, config, config.routed_names) for e in owned]
+        within = builder / "shared_experts"
+        shared = [_expert_parts(within, config, config.shared_names, e, config.shared) for e in range(config.shared)]
+        self.shared, self.joined = None, 0
+        if shared and not ranks and builder.loader.stackable(parts[0][2], shared[-1][2]):
+            parts, self.joined = parts + shared, config.shared
+        elif shared:
+            width = config.shared * config.width
+            self.shared = MLP(within, config.hidden, width, None, config.shared_names, config.limit)
+        gate_up = builder.loader.matrix([part for gate, up, _ in parts for part in (gate, up)])
+        down = builder.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN)
+        self.experts = Experts(gate_up, down, config.limit, shared=self.joined)
+
+        builder.moe_layers.append(builder.prefix)
+        self.counter = None
+        if builder.count_expert_tokens:
+            self.counter = torch.zeros(config.routed, dtype=torch.int64, device=builder.device)
+            builder.expert_counters[builder.prefix] = self.counter
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        return self.mix(x, batch, residual=x)
+
+    def mix(self, x: Tensor, batch: Batch, residual: Tensor | None, chosen: Tensor | None = None) -> Tensor:
+        """residual + experts(norm(x)). `chosen`, [tokens, top_k], replaces the router's selection."""
+        normed = x.new_empty(x.shape)
+        logits = linear(x, self.router, norm=self.norm, normed=normed, out_dtype=torch.float32)
+        routing = self.config.routing
+        ids, weights = route(logits, routing, batch.token_slots, bias=self.bias, chosen=chosen, shared=self.joined)
+        if self.counter is not None:
+            routed = ids[:, : routing.top_k].flatten()
+            self.counter.index_add_(0, routed.clamp(min=0), (routed >= 0).long())
+        if residual is not None:
+            residual = self.group.on_first(residual)
+        if self.shared is not None:
+            residual = self.shared.partial(normed, residual)
+        return self.group.all_reduce(self._run_experts(normed, ids, weights, self.experts, residual))
+
+
+def _expert_parts(
+    builder: Builder, config: MoEConfig, names: ProjectionNames, index: int = 0, count: int = 1
+) -> tuple[Part, Part, Part]:
+    """Gate, up and down of one expert, out of `count` that are stored as one wide network."""
+    share = builder.group.share(config.width, "channels of an expert")
+    channels = range(index * config.width + share.start, index * config.width + share.stop)
+    gate, up = (builder.part(name, count * config.width, config.hidden)._replace(rows=channels) for name in names[:2])
+    return gate, up, builder.part(names[2], config.hidden, count * config.width)._replace(columns=channels)

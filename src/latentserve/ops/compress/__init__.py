@@ -1,0 +1,1 @@
+"""Internal. DeepSeek V4's compressed entries and its sliding window."""

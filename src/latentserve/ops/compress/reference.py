@@ -1,0 +1,88 @@
+"""Pooling each block of `ratio` tokens into one cached entry."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from latentserve.ops.batch import Batch, Span
+from latentserve.ops.compress.window import keep_decode_rows, rotate_end
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.norm.reference import Norm, rms_norm
+from latentserve.ops.rope.reference import Rope
+from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.sparse.attention import Selection
+
+
+class Pooling(NamedTuple):
+    """Each channel of an entry is a mean of its tokens' values, weighted by the softmax of their gates.
+
+    An entry that reaches over two blocks takes the first half of the previous block's channels, and the second half
+    of its own block's.
+    """
+
+    gate_bias: Tensor  # [ratio, blocks * width] float32, by a token's place in its block
+    norm: Norm  # of an entry
+    rope: Rope  # an entry is rotated by the first position of its own block
+
+    @property
+    def ratio(self) -> int:
+        return len(self.gate_bias)
+
+    @property
+    def width(self) -> int:
+        return len(self.norm.weight)
+
+    @property
+    def blocks(self) -> int:
+        return self.gate_bias.shape[1] // self.width
+
+
+@Operation
+def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows, batch: Batch) -> None:
+    """Cache an entry for each block that this step completes.
+
+    inputs: [tokens, 2 * blocks * width] float32, values and then gates. Earlier steps' inputs come from the ring, and
+    the decode spans' are added to it.
+    """
+    ratio = pooling.ratio
+    for span in batch.host_spans():
+        first, last = span.start // ratio, span.end // ratio
+        if first < last:
+            pooled = _pool(_block_inputs(inputs, ring, span, pooling), pooling, first)
+            starts = torch.arange(first, last, device=inputs.device) * ratio
+            rotated = rotate_end(rms_norm.reference(pooled, pooling.norm), starts, pooling.rope)
+            entries.write(batch.context_rows(span, ratio)[first:], [rotated])
+    keep_decode_rows(ring, inputs, batch)
+
+
+@Operation
+def select_all_entries(batch: Batch, ratio: int) -> Selection:
+    """For each token, the entries of all blocks that end at or before it. A slot's tokens share one list."""
+    most = batch.page_table.shape[1] * batch.page_size // ratio
+    rows = batch.page_table.new_zeros(len(batch.page_table), most)
+    for span in batch.host_spans():
+        rows[span.slot, : span.end // ratio] = batch.context_rows(span, ratio).int()
+    slots = batch.token_slots
+    counts = torch.where(slots < 0, 0, (batch.positions + 1) // ratio)
+    return Selection(rows.flatten(), torch.stack([slots.clamp(min=0) * most, counts], 1))
+
+
+def _block_inputs(inputs: Tensor, ring: Tensor, span: Span, pooling: Pooling) -> Tensor:
+    """[blocks, ratio, values or gates, channels] of all that the span's entries pool; zeros before position 0."""
+    ratio = pooling.ratio
+    begin = (span.start // ratio + 1 - pooling.blocks) * ratio
+    old = ring[span.slot, torch.arange(max(begin, 0), span.start, device=ring.device) % ring.shape[1]]
+    rows = functional.pad(torch.cat([old, inputs[span.rows]]), (0, 0, max(-begin, 0), 0))
+    return rows[: span.end // ratio * ratio - begin].view(-1, ratio, 2, pooling.gate_bias.shape[1])
+
+
+def _pool(blocks: Tensor, pooling: Pooling, first_entry: int) -> Tensor:
+    values, gates = blocks[:, :, 0], blocks[:, :, 1] + pooling.gate_bias
+    if pooling.blocks == 2:
+        if first_entry == 0:
+            gates[0] = -torch.inf
+        width = pooling.width
+        values, gates = (torch.cat([each[:-1, :, :width], each[1:, :, width:]], 1) for each in (values, gates))
+    return (values * gates.softmax(1)).sum(1)

@@ -1,0 +1,106 @@
+"""Attention's inputs and output where one vector is both key and value, and the window of the latest such vectors.
+
+Decode spans write to a ring before they read it, within a kernel that has the rows at hand. So a ring has room for a
+decode span beside the rows that are looked back on. Prefill spans read it first, and end with `keep_last_rows`.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.ops.batch import Batch
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.norm.reference import Norm, rms_norm
+from latentserve.ops.rope.reference import Rope, rotate
+from latentserve.ops.runtime.dispatch import Operation, to_device
+from latentserve.ops.sparse.attention import Selection
+from latentserve.protocol.step import DECODE_SPAN
+
+
+def ring_history(reach: int) -> int:
+    """The rows that a ring must hold if a token reads the last `reach`, its own included."""
+    return reach - 1 + DECODE_SPAN
+
+
+def rotate_end(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    """Reference: rotate the last values of x, [tokens, ..., width]."""
+    rotary = 2 * len(rope.frequencies)
+    return torch.cat([x[..., :-rotary], rotate(x[..., -rotary:], positions, rope)], -1)
+
+
+def keep_decode_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
+    """Reference: write the decode spans' part of rows, [tokens, width], to the ring."""
+    real = (batch.token_slots[: batch.num_decode_tokens] >= 0).nonzero()[:, 0]
+    ring[batch.token_slots[real], batch.positions[real] % ring.shape[1]] = rows[real]
+
+
+@Operation
+def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
+    """Normalise and rotate q, [tokens, heads, width], in place and without a weight.
+
+    Returns kv, [tokens, width], normalised and rotated. The decode spans' rows of that also go to the ring.
+    """
+    q.copy_(rotate_end(torch.rms_norm(q.float(), q.shape[-1:], eps=norm.eps), batch.positions, rope))
+    keys = rotate_end(rms_norm.reference(kv.float(), norm), batch.positions, rope).to(kv.dtype)
+    keep_decode_rows(ring, keys, batch)
+    return keys
+
+
+@Operation
+def rotate_back(attended: Tensor, positions: Tensor, rope: Rope) -> None:
+    """Values were rotated with their keys. Undo the query's own angle, in place, to leave only the distances."""
+    attended.copy_(rotate_end(attended, -positions, rope))
+
+
+@Operation
+def select_ring_rows(batch: Batch, window: int, capacity: int) -> Selection:
+    """Each short token's window, oldest row first, in a ring that is flattened to [slots * capacity, width]."""
+    short = batch.num_decode_tokens
+    slots, positions = batch.token_slots[:short], batch.positions[:short]
+    counts = torch.where(slots < 0, 0, (positions + 1).clamp(max=window))
+    seen = (positions + 1 - counts)[:, None] + torch.arange(window, device=slots.device)
+    rows = slots.clamp(min=0)[:, None] * capacity + seen % capacity
+    firsts = torch.arange(short, device=slots.device) * window
+    return Selection(rows.flatten().int(), torch.stack([firsts, counts], 1).int())
+
+
+def prefill_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tuple[CacheRows, Selection]:
+    """What the prefill spans' tokens see: a copy of each span's ring, followed by this step's keys."""
+    capacity, short = ring.shape[1], batch.num_decode_tokens
+
+    def plan() -> tuple[Tensor, Selection]:
+        rows, ranges, listed = [], [], 0
+        for index, span in enumerate(batch.prefill_spans):
+            old = np.arange(max(span.start - window + 1, 0), span.start)
+            new = np.arange(span.length)
+            rows += [index * capacity + old % capacity, len(batch.prefill_spans) * capacity + span.row - short + new]
+            counts = np.minimum(span.start + new + 1, window)
+            ranges.append(np.stack([listed + len(old) + new + 1 - counts, counts], 1))
+            listed += len(old) + span.length
+        slots = to_device([span.slot for span in batch.prefill_spans], ring.device, torch.int64)
+        return slots, Selection(*(to_device(np.concatenate(each), ring.device) for each in (rows, ranges)))
+
+    slots, selection = batch.once(("long windows", window, capacity), plan)
+    return CacheRows(torch.cat([ring.index_select(0, slots).flatten(0, 1), keys[short:]])), selection
+
+
+def keep_last_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
+    """Write as many as fit of each prefill span's last rows, out of [tokens, width], to the ring.
+
+    A cut's snapshot gets the last rows before the cut.
+    """
+    capacity = ring.shape[1]
+
+    def plan() -> tuple[Tensor, Tensor]:
+        sources, targets = [], []
+        to_snapshots = [before._replace(slot=snapshot) for before, _, snapshot in batch.cut_spans()]
+        for span in batch.prefill_spans + to_snapshots:
+            kept = np.arange(max(span.length - capacity, 0), span.length)
+            sources.append(span.row + kept)
+            targets.append(span.slot * capacity + (span.start + kept) % capacity)
+        source, target = (to_device(np.concatenate(each), ring.device, torch.int64) for each in (sources, targets))
+        return source, target
+
+    if batch.prefill_spans:
+        sources, targets = batch.once(("last rows", capacity), plan)
+        ring.flatten(0, 1).index_copy_(0, targets, rows.index_select(0, sources))

@@ -1,0 +1,153 @@
+"""Kernels around window attention. They take a rope that pairs adjacent values and leaves magnitudes alone."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.ops.batch import Batch
+from latentserve.ops.norm.reference import Norm
+from latentserve.ops.rope.kernels import within_half_a_turn
+from latentserve.ops.rope.reference import Rope
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.sparse.attention import Selection
+
+# Heads to a program. Few tokens need more programs to fill the card; many are better off sharing their angles.
+FEW_TOKENS = 64
+HEAD_TILES = {"few": 4, "many": 16}
+
+
+def rotary_width(rope: Rope) -> int:
+    assert rope.adjacent and rope.magnitude == 1
+    return 2 * len(rope.frequencies)
+
+
+@triton.jit
+def end_angles(position: tl.tensor, frequencies: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tuple:
+    """cos and sin for each pair of a row, [1, WIDTH / 2]. Before the last ROTARY values the angle is zero."""
+    pair = tl.arange(0, WIDTH // 2)[None, :] - (WIDTH - ROTARY) // 2
+    angles = within_half_a_turn(position.to(tl.float32) * tl.load(frequencies + pair, pair >= 0, 0.0))
+    return tl.cos(angles), tl.sin(angles)
+
+
+@triton.jit
+def rotate_pairs(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    first, second = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+    return tl.reshape(tl.join(first * cos - second * sin, second * cos + first * sin), x.shape)
+
+
+@triton.jit
+def normalise_rows(x: tl.tensor, eps: float) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / x.shape[1] + eps)
+
+
+@triton.jit(do_not_specialize=["short", "capacity"])
+def _prepare_heads(
+    q: tl.tensor,
+    kv: tl.tensor,
+    keys: tl.tensor,
+    ring: tl.tensor,
+    weight: tl.tensor,
+    frequencies: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    q_stride: int,
+    head_stride: int,
+    kv_stride: int,
+    short: int,
+    capacity: int,
+    eps: float,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The program after a token's last heads takes its key."""
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    position, column = tl.load(positions + token), tl.arange(0, WIDTH)[None, :]
+    if first < HEADS:
+        cos, sin = end_angles(position, frequencies, WIDTH, ROTARY)
+        head = first + tl.arange(0, BLOCK)[:, None]
+        places = q + token * q_stride + head * head_stride + column
+        pdl_wait_and_launch()
+        heads = normalise_rows(tl.load(places, head < HEADS, 0.0).to(tl.float32), eps)
+        tl.store(places, rotate_pairs(heads, cos, sin), head < HEADS)
+    else:
+        cos, sin = end_angles(position, frequencies, WIDTH, ROTARY)
+        slot, gains = tl.load(slots + token).to(tl.int64), tl.load(weight + column).to(tl.float32)
+        pdl_wait_and_launch()
+        key = normalise_rows(tl.load(kv + token * kv_stride + column).to(tl.float32), eps) * gains
+        key = rotate_pairs(key, cos, sin)
+        tl.store(keys + token * WIDTH + column, key)
+        tl.store(ring + (slot * capacity + position % capacity) * WIDTH + column, key, (token < short) & (slot >= 0))
+
+
+@triton.jit
+def _rotate_back(
+    rotary: tl.tensor,
+    frequencies: tl.tensor,
+    positions: tl.tensor,
+    stride: int,
+    head_stride: int,
+    HEADS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[:, None]
+    cos, sin = end_angles(tl.load(positions + token), frequencies, ROTARY, ROTARY)
+    places = rotary + token * stride + head * head_stride + tl.arange(0, ROTARY)[None, :]
+    pdl_wait_and_launch()
+    tl.store(places, rotate_pairs(tl.load(places, head < HEADS).to(tl.float32), cos, -sin), head < HEADS)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _select_ring_rows(
+    rows: tl.tensor,
+    ranges: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    capacity: int,
+    WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, place = tl.program_id(0), tl.arange(0, BLOCK)
+    slot, length = tl.load(slots + token), tl.load(positions + token) + 1
+    count = tl.where(slot < 0, 0, tl.minimum(length, WINDOW))
+    pdl_wait_and_launch()
+    seen = tl.maximum(slot, 0) * capacity + (length - count + place) % capacity
+    tl.store(rows + token * WINDOW + place, seen, place < WINDOW)
+    tl.store(ranges + 2 * token, token * WINDOW)
+    tl.store(ranges + 2 * token + 1, count)
+
+
+def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
+    (tokens, heads, width), keys = q.shape, kv.new_empty(kv.shape)
+    block = min(HEAD_TILES["few" if tokens <= FEW_TOKENS else "many"], power_of_two(heads))
+    launch(
+        _prepare_heads,
+        (tokens, cdiv(heads, block) + 1),
+        *(q, kv, keys, ring, norm.weight, rope.frequencies, batch.positions, batch.token_slots),
+        *(q.stride(0), q.stride(1), kv.stride(0), batch.num_decode_tokens, ring.shape[1], norm.eps),
+        *(heads, width, rotary_width(rope), block),
+        pdl=True,
+    )
+    return keys
+
+
+def rotate_back(attended: Tensor, positions: Tensor, rope: Rope) -> None:
+    (tokens, heads, _), rotary = attended.shape, rotary_width(rope)
+    launch(
+        _rotate_back,
+        (tokens,),
+        *(attended[..., -rotary:], rope.frequencies, positions, attended.stride(0), attended.stride(1)),
+        *(heads, rotary, power_of_two(heads)),
+        pdl=True,
+    )
+
+
+def select_ring_rows(batch: Batch, window: int, capacity: int) -> Selection:
+    short, positions = batch.num_decode_tokens, batch.positions
+    selection = Selection(positions.new_empty(short * window), positions.new_empty(short, 2))
+    arguments = *selection, positions, batch.token_slots, capacity, window, power_of_two(window)
+    launch(_select_ring_rows, (short,), *arguments, pdl=True)
+    return selection

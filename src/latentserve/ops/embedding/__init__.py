@@ -1,0 +1,1 @@
+"""Internal. Token embeddings, and each token's place in the KV cache."""

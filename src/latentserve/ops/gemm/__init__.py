@@ -1,0 +1,1 @@
+"""Internal. GEMMs with weights, and what is fused around them."""

@@ -1,0 +1,1 @@
+"""Internal. Grouped-query attention (GQA)."""

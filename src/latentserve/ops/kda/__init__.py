@@ -1,0 +1,1 @@
+"""Internal. Kimi Delta Attention (KDA)."""

@@ -1,0 +1,142 @@
+"""Kimi Delta Attention, between its input and output projections.
+
+Queries, keys and values pass a short causal convolution and SiLU; queries and keys are then scaled to length one.
+Each head keeps a float32 matrix S, [key width, value width], and each token does
+
+    S = decay[:, None] * S;   S = S + outer(k, beta * (v - k @ S));   out = q @ S / sqrt(width)
+
+The output is RMS-normalised by head, and gated.
+
+Rollback goes by position. The last tokens of a decode span may be drafts, so the stored S stops before them and their
+updates wait in a ring. The slot's next span folds in those that lie before its own start.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from latentserve.ops.batch import Batch, Span
+from latentserve.ops.norm.reference import Norm, rms_norm
+from latentserve.ops.runtime.dispatch import Operation, to_device
+
+TAPS = 4  # of the convolutions
+LENGTH_EPS = 1e-6  # added to the squared length of queries and keys
+
+
+class KDAInputs(NamedTuple):
+    """Projections of the whole batch, before any activation. Each is contiguous within a token."""
+
+    qkv: Tensor  # [tokens, 3, heads, width]
+    gates: Tensor  # [tokens, 2, heads, width]: of the decay, then of the output
+    beta: Tensor  # [tokens, heads]
+
+
+class KDAWeights(NamedTuple):
+    q_taps: Tensor  # [heads * width, TAPS] float32, oldest token first
+    k_taps: Tensor
+    v_taps: Tensor
+    log_rate: Tensor  # [heads] float32. log(decay) = -exp(log_rate) * softplus(gate + decay_bias)
+    decay_bias: Tensor  # [heads * width] float32
+    norm: Norm
+
+
+class KDACache(NamedTuple):
+    state: Tensor  # [slots, heads, width, width] float32
+    recent: Tensor  # [slots, TAPS - 1 + drafts, 3, heads, width]: a ring of qkv
+    updates: Tensor  # [slots, drafts, 3, heads, width] float32: a ring of decay, key and beta * (v - k @ S)
+    settled: Tensor  # [slots, heads] int32: the tokens that `state` covers. Unused without drafts.
+
+    @property
+    def drafts(self) -> int:
+        return self.updates.shape[1]
+
+
+@Operation
+def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+    """Fill the decode spans' rows of out, [tokens, heads, width], which is contiguous. Padding gives zeros."""
+    out[: batch.num_decode_tokens] = 0
+    for span in batch.host_spans()[: batch.num_decode_spans]:
+        out[span.rows] = _run_span(inputs, weights, cache, span, max(span.start + 1, span.end - cache.drafts))
+
+
+@Operation
+def kda_chunk(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+    """Fill the prefill spans' rows of out. They hold no drafts, and may be of any length."""
+    for span in batch.prefill_spans:
+        out[span.rows] = _run_span(inputs, weights, cache, span, span.end)
+
+
+def kda_chunk_with_cuts(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+    """The prefill spans up to their cuts; a copy of those slots to their snapshots; and then the rest."""
+    before, slots, snapshots, after = batch.once(kda_chunk_with_cuts, lambda: _split_at_cuts(batch))
+    kda_chunk(inputs, weights, cache, before, out)
+    for tensor in cache if cache.drafts else (cache.state, cache.recent):
+        tensor.index_copy_(0, snapshots, tensor.index_select(0, slots))
+    kda_chunk(inputs, weights, cache, after, out)
+
+
+def _split_at_cuts(batch: Batch) -> tuple[Batch, Tensor, Tensor, Batch]:
+    def only(spans: list[Span]) -> Batch:
+        table = to_device(spans, batch.spans.device)
+        return replace(batch, spans=table, prefill_spans=spans, num_decode_spans=0, cuts=(), _memo={})
+
+    parts = batch.cut_spans()
+    shortened = {before.slot: before for before, _, _ in parts}
+    ids = [list(shortened), [snapshot for _, _, snapshot in parts]]
+    slots, snapshots = to_device(ids, batch.spans.device, torch.int64)
+    firsts = [shortened.get(span.slot, span) for span in batch.prefill_spans]
+    return only(firsts), slots, snapshots, only([after for _, after, _ in parts])
+
+
+def _run_span(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, span: Span, settled: int) -> Tensor:
+    q, k, v = _convolve(inputs.qkv[span.rows], weights, cache.recent[span.slot], span).unbind(1)
+    q, k = (x * (x.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
+    decay_gate, out_gate = inputs.gates[span.rows].float().unbind(1)
+    softened = functional.softplus(decay_gate + weights.decay_bias.view_as(q[0]))
+    decay = (-weights.log_rate.exp()[:, None] * softened).exp()
+    beta = inputs.beta[span.rows, :, None].float().sigmoid()
+
+    state, read = _state_before(span, cache), torch.empty_like(v)
+    for t, position in enumerate(range(span.start, span.end)):
+        correction = beta[t] * (v[t] - _read(state, k[t] * decay[t]))
+        _update(state, decay[t], k[t], correction)
+        read[t] = _read(state, q[t])
+        if position + 1 == settled:
+            cache.state[span.slot] = state
+        elif position >= settled:
+            cache.updates[span.slot, position % cache.drafts] = torch.stack([decay[t], k[t], correction])
+    if cache.drafts:
+        cache.settled[span.slot] = settled
+    return rms_norm.reference(read * q.shape[-1] ** -0.5, weights.norm) * out_gate.sigmoid()
+
+
+def _convolve(qkv: Tensor, weights: KDAWeights, ring: Tensor, span: Span) -> Tensor:
+    """Also writes the span's last rows to the ring."""
+    nothing = torch.zeros_like(qkv[0])
+    before = [ring[p % len(ring)] if p >= 0 else nothing for p in range(span.start - TAPS + 1, span.start)]
+    rows = torch.cat([torch.stack(before), qkv]).float()
+    for position in range(span.start, span.end)[-len(ring) :]:
+        ring[position % len(ring)] = qkv[position - span.start]
+    taps = torch.stack([weights.q_taps, weights.k_taps, weights.v_taps]).view(*nothing.shape, TAPS)
+    return functional.silu((rows.unfold(0, TAPS, 1) * taps).sum(-1))
+
+
+def _state_before(span: Span, cache: KDACache) -> Tensor:
+    if span.start == 0:
+        return torch.zeros_like(cache.state[0])
+    state = cache.state[span.slot].clone()
+    if cache.drafts:
+        for position in range(int(cache.settled[span.slot, 0]), span.start):
+            _update(state, *cache.updates[span.slot, position % cache.drafts])
+    return state
+
+
+def _read(state: Tensor, key: Tensor) -> Tensor:
+    return torch.bmm(key[:, None], state)[:, 0]
+
+
+def _update(state: Tensor, decay: Tensor, key: Tensor, correction: Tensor) -> None:
+    state.mul_(decay[..., None]).addcmul_(key[..., None], correction[:, None])

@@ -1,0 +1,1 @@
+"""Internal. Reading, writing and moving rows of the KV cache."""

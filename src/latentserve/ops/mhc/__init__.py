@@ -1,0 +1,1 @@
+"""Internal. Manifold-constrained hyper-connections (mHC)."""

@@ -1,0 +1,196 @@
+"""Hyper-connections in three kernels: the logits in parts, then the block's input beside the shares, then the mix."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.ops.mhc import reference as hyper
+from latentserve.ops.mhc.reference import StreamMixer
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+
+STREAMS, SHARES = tl.constexpr(hyper.STREAMS), tl.constexpr(hyper.SHARES)
+# A part of a token's logits is a row of this width, and ends with that part of the streams' sum of squares.
+PART = tl.constexpr(32)
+
+
+class Tile(NamedTuple):
+    tokens: int
+    columns: int  # multiplied at once
+    span: int  # columns in one part
+    warps: int
+
+
+# Few tokens are cut into many parts, so that all multiprocessors share the reading of the projection.
+FEW_TOKENS = 256
+TILES = {"few": Tile(16, 256, 256, 4), "many": Tile(128, 64, 1024, 4)}
+READ_COLUMNS, WRITE_COLUMNS = 512, 1024
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project_streams(
+    streams: tl.tensor,
+    projection: tl.tensor,
+    parts: tl.tensor,
+    tokens: int,
+    stride: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """A float32 weight is two rows in the streams' type: its rounded value, and what the rounding took off."""
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    half = tl.arange(0, 2 * PART)[:, None]
+    projection += half // 2 * COLUMNS
+    streams += token[:, None] * stride
+    total, squares = tl.zeros([2 * PART, TOKENS], tl.float32), tl.zeros([TOKENS, BLOCK // 8], tl.float32)
+    if SPAN > BLOCK:
+        pdl_wait_and_launch()
+    for done in range(0, SPAN, BLOCK):
+        column = tl.program_id(0) * SPAN + done + tl.arange(0, BLOCK)[None, :]
+        exact = tl.load(projection + column, (half < 2 * ROWS) & (column < COLUMNS), 0.0)
+        rounded = exact.to(streams.dtype.element_ty)
+        weights = tl.where(half % 2 == 0, rounded, (exact - rounded).to(rounded.dtype))
+        if SPAN == BLOCK:
+            pdl_wait_and_launch()
+        x = tl.load(streams + column, (token < tokens)[:, None] & (column < COLUMNS), 0.0)
+        total = tl.dot(weights, tl.trans(x), total)
+        squares += tl.sum(tl.reshape(x.to(tl.float32) * x, [TOKENS, BLOCK // 8, 8]), 2)
+    row = tl.arange(0, PART)[:, None]
+    parts += (token * tl.num_programs(0) + tl.program_id(0)) * PART
+    tl.store(parts[None, :] + row, tl.sum(tl.reshape(total, [PART, 2, TOKENS]), 1), (row < ROWS) & (token < tokens))
+    tl.store(parts + PART - 1, tl.sum(squares, 1), token < tokens)
+
+
+@triton.jit
+def _sum_parts(parts: tl.tensor, rows: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    part = tl.arange(0, PADDED)[:, None]
+    return tl.sum(tl.load(parts + part * PART + rows[None, :], part < COUNT, 0.0), 0)
+
+
+@triton.jit
+def _sinkhorn(logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.tensor:
+    matrix = tl.exp(logits - tl.max(logits, 1)[:, None])
+    matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
+    matrix /= tl.sum(matrix, 0)[None, :] + eps
+    for _ in range(ITERATIONS - 1):
+        matrix /= tl.sum(matrix, 1)[:, None] + eps
+        matrix /= tl.sum(matrix, 0)[None, :] + eps
+    return matrix
+
+
+@triton.jit
+def _read_streams(
+    streams: tl.tensor,
+    parts: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    x: tl.tensor,
+    shares: tl.tensor,
+    stride: int,
+    norm_eps: float,
+    eps: float,
+    HIDDEN: tl.constexpr,
+    COUNT: tl.constexpr,
+    PADDED: tl.constexpr,
+    ITERATIONS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+) -> None:
+    """One warp, so that Sinkhorn's sums need no barrier. The program after a token's last columns finds its shares."""
+    token, first = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.program_id(0) % PROGRAMS * BLOCK
+    parts += token * COUNT * PART
+    stream, part = tl.arange(0, STREAMS), tl.arange(0, PADDED)
+    if first < HIDDEN:
+        gain, offset = tl.load(scale), tl.load(base + stream)
+        pdl_wait_and_launch()
+        column = first + tl.arange(0, BLOCK)
+        old = tl.load(streams + token * stride + stream[:, None] * HIDDEN + column, (column < HIDDEN)[None, :], 0.0)
+        squares = tl.load(parts + part * PART + PART - 1, part < COUNT, 0.0)
+        logits = _sum_parts(parts, stream, COUNT, PADDED) * tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
+        reading = tl.sigmoid(logits * gain + offset) + eps
+        tl.store(x + token * HIDDEN + column, tl.sum(reading[:, None] * old.to(tl.float32), 0), column < HIDDEN)
+    else:
+        pair = tl.arange(0, STREAMS * STREAMS)
+        placed_gain, placed_offset = tl.load(scale + 1), tl.load(base + STREAMS + stream)
+        carried_gain, carried_offset = tl.load(scale + 2), tl.load(base + 2 * STREAMS + pair)
+        pdl_wait_and_launch()
+        squares = tl.load(parts + part * PART + PART - 1, part < COUNT, 0.0)
+        placed = _sum_parts(parts, stream + STREAMS, COUNT, PADDED)
+        carried = _sum_parts(parts, pair + 2 * STREAMS, COUNT, PADDED)
+        inverse = tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
+        matrix = tl.reshape(carried * inverse * carried_gain + carried_offset, [STREAMS, STREAMS])
+        shares += token * SHARES
+        tl.store(shares + stream, 2 * tl.sigmoid(placed * inverse * placed_gain + placed_offset))
+        tl.store(shares + STREAMS + stream[:, None] * STREAMS + stream, _sinkhorn(matrix, eps, ITERATIONS))
+
+
+@triton.jit
+def _write_streams(
+    streams: tl.tensor,
+    output: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    stride: int,
+    output_stride: int,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    streams += token * stride + column
+    pdl_wait_and_launch()
+    terms: tl.tuple = (tl.load(output + token * output_stride + column, column < HIDDEN),)
+    for old in tl.static_range(STREAMS):
+        terms += (tl.load(streams + old * HIDDEN, column < HIDDEN),)
+    totals: tl.tuple = ()
+    for new in tl.static_range(STREAMS):
+        total = tl.zeros([BLOCK], tl.float32)
+        for term in tl.static_range(STREAMS + 1):
+            total += tl.load(shares + token * SHARES + term * STREAMS + new) * terms[term].to(tl.float32)
+        totals += (total,)
+    # No load may be moved above a store, so the stores come last.
+    for new in tl.static_range(STREAMS):
+        tl.store(out + (token * STREAMS + new) * HIDDEN + column, totals[new], column < HIDDEN)
+
+
+def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
+    tokens, columns = streams.shape
+    hidden, tile = columns // hyper.STREAMS, TILES["few" if tokens <= FEW_TOKENS else "many"]
+    count = cdiv(columns, tile.span)
+    parts = streams.new_empty(tokens, count, PART.value, dtype=torch.float32)
+    launch(
+        _project_streams,
+        (count, cdiv(tokens, tile.tokens)),
+        *(streams, mixer.projection, parts, tokens, streams.stride(0)),
+        *(len(mixer.base), columns, tile.tokens, tile.columns, tile.span),
+        num_warps=tile.warps,
+        pdl=True,
+    )
+    x, shares = streams.new_empty(tokens, hidden), parts.new_empty(tokens, hyper.SHARES * mixer.writes)
+    programs = cdiv(hidden, READ_COLUMNS) + mixer.writes
+    launch(
+        _read_streams,
+        (tokens * programs,),
+        *(streams, parts, mixer.base, mixer.scale, x, shares, streams.stride(0), mixer.norm_eps, mixer.eps),
+        *(hidden, count, power_of_two(count), mixer.iterations, READ_COLUMNS, programs),
+        num_warps=1,
+        pdl=True,
+    )
+    return x, shares
+
+
+def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
+    (tokens, hidden), out = output.shape, streams.new_empty(streams.shape)
+    launch(
+        _write_streams,
+        (tokens, cdiv(hidden, WRITE_COLUMNS)),
+        *(streams, output, shares, out, streams.stride(0), output.stride(0), hidden, WRITE_COLUMNS),
+        pdl=True,
+    )
+    return out

@@ -1,0 +1,1 @@
+"""Internal. Multi-head latent attention (MLA)."""

@@ -1,0 +1,191 @@
+"""Latent attention in its expanded form.
+
+The contexts are gathered from the cache and expanded in passes of bounded size. A span whose context takes several
+passes carries its result and log-sum-exp from each to the next.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
+from latentserve.ops.gemm import tiles
+from latentserve.ops.gemm.kernels import long_linear
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled
+from latentserve.ops.mla import prefill_hopper as hopper
+from latentserve.ops.norm.kernels import dense_rows
+from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.numerics import LOG2_E
+from latentserve.ops.weight import Weight
+
+# Gathered contexts are padded with zeros to a multiple of this, so that keys are loaded without masks.
+_KEY_RUN = 128
+
+
+class Pass(NamedTuple):
+    key_runs: Tensor  # [runs, 3]: slot, first position, the context's length
+    query_blocks: Tensor  # [blocks, 6]: row, position and count of the queries, then the same of their keys
+
+
+def plan_passes(spans: list[Span], runs_per_pass: int, queries: int, device: torch.device) -> list[Pass]:
+    passes: list[tuple[list[tuple[int, ...]], list[tuple[int, ...]]]] = [([], [])]
+    for span in spans:
+        start = 0
+        while start < span.end:
+            if len(passes[-1][0]) == runs_per_pass:
+                passes.append(([], []))
+            runs, blocks = passes[-1]
+            end = min(span.end, start + (runs_per_pass - len(runs)) * _KEY_RUN)
+            for done in range(0, span.length, queries):
+                position, count = span.start + done, min(queries, span.length - done)
+                if (keys := min(end, position + count) - start) > 0:
+                    blocks.append((span.row + done, position, count, len(runs) * _KEY_RUN, start, keys))
+            runs += [(span.slot, position, end) for position in range(start, end, _KEY_RUN)]
+            start = end
+    # The longest blocks go first, so that the card does not end on them.
+    return [
+        Pass(to_device(runs, device), to_device(sorted(blocks, key=lambda block: -block[5]), device))
+        for runs, blocks in passes
+    ]
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _gather(
+    key_runs: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: int,
+    out: tl.tensor,
+    RANK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PAGE: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    run, offsets = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    slot, positions = tl.load(key_runs + 3 * run), tl.load(key_runs + 3 * run + 1) + offsets
+    real = positions < tl.load(key_runs + 3 * run + 2)
+    rows = tl.load(page_table + slot * table_stride + positions // PAGE, real, other=0).to(tl.int64) * PAGE
+    rows += positions % PAGE
+    for part in tl.static_range(2):
+        columns = part * RANK + tl.arange(0, RANK - part * (RANK - ROTARY))[None, :]
+        values = load_unscaled(cache + rows * (RANK + ROTARY) + columns, real, tl.float32)
+        if cache_scales is not None:
+            values *= tl.load(cache_scales + 2 * rows + part, real, other=0.0)
+        tl.store(out + (run.to(tl.int64) * RUN + offsets) * (RANK + ROTARY) + columns, values)
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    q_stride: int,
+    q_head_stride: int,
+    expanded: tl.tensor,
+    latents: tl.tensor,
+    query_blocks: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    scale: float,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    NOPE: tl.constexpr,
+    NOPE_HEAD: tl.constexpr,
+    NOPE_TAIL: tl.constexpr,
+    ROTARY: tl.constexpr,
+    VALUE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A width such as 192 is no power of two, so a key's first `NOPE` values are taken as a head and a tail."""
+    STRIDE: tl.constexpr = HEADS * (NOPE + VALUE)
+    block, head = query_blocks + 6 * tl.program_id(0), tl.program_id(1)
+    lane, keys = tl.arange(0, QUERIES), tl.arange(0, KEYS)
+    rows, position, real = tl.load(block).to(tl.int64) + lane, tl.load(block + 1), lane < tl.load(block + 2)
+    key_row, key_start, key_count = tl.load(block + 3).to(tl.int64), tl.load(block + 4), tl.load(block + 5)
+    front, rotary, value = tl.arange(0, NOPE_HEAD)[None, :], tl.arange(0, ROTARY)[None, :], tl.arange(0, VALUE)[None, :]
+
+    q += rows[:, None] * q_stride + head * q_head_stride
+    q_front = tl.load(q + front, real[:, None] & (front < NOPE), other=0.0)
+    q_rotary = tl.load(q + NOPE + rotary, real[:, None], other=0.0)
+    if NOPE_TAIL:
+        tail = NOPE_HEAD + tl.arange(0, NOPE_TAIL)[None, :]
+        q_tail = tl.load(q + tail, real[:, None] & (tail < NOPE), other=0.0)
+
+    places, resumed = rows * HEADS + head, real & (key_start > 0)
+    best = tl.load(log_sums + places, resumed, other=-1e30)
+    total = resumed.to(tl.float32)
+    mean = tl.load(out + places[:, None] * VALUE + value, resumed[:, None], other=0.0).to(tl.float32)
+
+    expanded += key_row * STRIDE + head * (NOPE + VALUE)
+    latents += key_row * (RANK + ROTARY) + RANK
+    seen_by_all = tl.maximum(tl.minimum(position + 1 - key_start, key_count), 0) // KEYS * KEYS
+    for masked in tl.static_range(2):
+        for start in range(seen_by_all if masked else 0, key_count if masked else seen_by_all, KEYS):
+            # 32 bits hold these offsets, since a pass is bounded.
+            key_rows = expanded + (start + keys[:, None]) * STRIDE
+            scores = tl.dot(q_front, tl.trans(tl.load(key_rows + front)))
+            if NOPE_TAIL:
+                scores = tl.dot(q_tail, tl.trans(tl.load(key_rows + tail)), scores)
+            shared_keys = tl.load(latents + (start + keys[:, None]) * (RANK + ROTARY) + rotary)
+            scores = tl.dot(q_rotary, tl.trans(shared_keys), scores)
+            if masked:
+                scores = tl.where(key_start + start + keys[None, :] <= position + lane[:, None], scores, -float("inf"))
+            new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+            odds, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+            best, total = new_best, total * decay + tl.sum(odds, 1)
+            values = tl.load(key_rows + NOPE + value)
+            mean = tl.dot(odds.to(values.dtype), values, mean * decay[:, None])
+    tl.store(out + places[:, None] * VALUE + value, mean * (1 / total)[:, None], real[:, None])
+    tl.store(log_sums + places, best + tl.log2(total), real)
+
+
+def attend_pass(
+    q: Tensor,
+    expanded: Tensor,
+    latents: Tensor,
+    query_blocks: Tensor,
+    scale: float,
+    out: Tensor,
+    log_sums: Tensor,
+    tile: tiles.AttentionTile,
+) -> None:
+    _, heads, value = out.shape
+    nope = expanded.shape[1] // heads - value
+    rotary, front = q.shape[2] - nope, max(power_of_two(nope + 1) // 2, 16)
+    tail = max(power_of_two(nope - front), 16) if nope > front else 0
+    launch(
+        _attend,
+        (query_blocks.shape[0], heads),
+        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, log_sums, scale),
+        *(heads, latents.shape[1] - rotary, nope, front, tail, rotary, value, tile.queries, tile.keys),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
+    q, rank, width = dense_rows(q), kv_up.columns, cache.values.shape[1]
+    attend, tile = attend_pass, tiles.EXPANDED
+    if hopper.suits(q, width - rank, out.shape[2]):
+        attend, tile = hopper.attend_pass, tiles.pick(tiles.EXPANDED_HOPPER, out.shape[2])
+    runs_per_pass = cdiv(SCRATCH_BYTES, (kv_up.rows + width) * q.element_size() * _KEY_RUN)
+    key = "passes", runs_per_pass, tile.queries
+    passes = batch.once(key, lambda: plan_passes(batch.prefill_spans, runs_per_pass, tile.queries, q.device))
+    log_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
+    for key_runs, query_blocks in passes:
+        latents = q.new_empty(key_runs.shape[0] * _KEY_RUN, width)
+        launch(
+            _gather,
+            (key_runs.shape[0], _KEY_RUN // 16),
+            *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
+            *(rank, width - rank, batch.page_size, _KEY_RUN, 16),
+        )
+        expanded = long_linear(latents[:, :rank], kv_up)
+        attend(q, expanded, latents, query_blocks, scale * LOG2_E.value, out, log_sums, tile)
+        del expanded  # before the next pass allocates its own

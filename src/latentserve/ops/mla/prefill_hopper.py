@@ -1,0 +1,252 @@
+"""One pass of expanded attention for Hopper, in Gluon.
+
+One warp feeds keys and values to shared memory through the copy engine. Two warp groups take half of the queries each,
+and each runs its softmax while the tensor cores multiply its previous tile's values.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from latentserve.ops.gemm.tiles import AttentionTile
+from latentserve.ops.mla.hopper_loop import barrier
+from latentserve.ops.runtime.launch import INTERPRETED, card, launch
+
+ROWS = gl.constexpr(64)  # queries of a warp group
+CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many columns; the rotary part is the last
+_SWIZZLED = gl.NVMMASharedLayout(128, 16)
+SHARED = gl.constexpr(_SWIZZLED)
+COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def _feed(sources: gl.tuple, keys: gl.tuple, values: gl.tuple, block: gl.tensor, NOPE: gl.constexpr) -> None:
+    """`keys` and `values` are queues: buffers, and for each stage a "filled" and an "emptied" barrier."""
+    nope_source, rotary_source, value_source = sources
+    KEYS: gl.constexpr = value_source.block_type.shape[0]
+    VALUE: gl.constexpr = value_source.block_type.shape[1]
+    STAGES: gl.constexpr = values[0].shape[0]
+    CHUNKS: gl.constexpr = NOPE // CHUNK + 1
+    column, first_row = gl.program_id(1) * (NOPE + VALUE), gl.load(block + 3)
+    for tile in range(gl.cdiv(gl.load(block + 5), KEYS)):
+        stage, phase, row = tile % STAGES, tile // STAGES & 1 ^ 1, first_row + tile * KEYS
+        mbarrier.wait(keys[2].index(stage), phase)
+        filled = keys[1].index(stage)
+        mbarrier.expect(filled, CHUNKS * nope_source.block_type.nbytes)
+        for chunk in gl.static_range(CHUNKS - 1):
+            target = keys[0].index(stage * CHUNKS + chunk)
+            tma.async_copy_global_to_shared(nope_source, [row, column + chunk * CHUNK], filled, target)
+        tma.async_copy_global_to_shared(rotary_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
+        mbarrier.wait(values[2].index(stage), phase)
+        filled = values[1].index(stage)
+        mbarrier.expect(filled, value_source.block_type.nbytes)
+        tma.async_copy_global_to_shared(value_source, [row, column + NOPE], filled, values[0].index(stage))
+
+
+@gluon.jit
+def _await(queue: gl.tuple, tile: gl.tensor) -> None:
+    STAGES: gl.constexpr = queue[1].shape[0]
+    mbarrier.wait(queue[1].index(tile % STAGES), tile // STAGES & 1)
+
+
+@gluon.jit
+def _start_scores(queries: gl.tensor, keys: gl.tuple, tile: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+    CHUNKS: gl.constexpr = queries.shape[0]
+    STAGES: gl.constexpr = keys[1].shape[0]
+    KEYS: gl.constexpr = keys[0].shape[1]
+    _await(keys, tile)
+    scores = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    for chunk in gl.static_range(CHUNKS):
+        held = keys[0].index(tile % STAGES * CHUNKS + chunk).permute((1, 0))
+        scores = warpgroup_mma(queries.index(chunk), held, scores, use_acc=chunk > 0, is_async=True)
+    return scores
+
+
+@gluon.jit
+def _start_values(odds: gl.tensor, values: gl.tuple, tile: gl.tensor, mean: gl.tensor) -> gl.tensor:
+    STAGES: gl.constexpr = values[1].shape[0]
+    _await(values, tile)
+    return warpgroup_mma(odds, values[0].index(tile % STAGES), mean, is_async=True)
+
+
+@gluon.jit
+def _release(queue: gl.tuple, tile: gl.tensor) -> None:
+    mbarrier.arrive(queue[2].index(tile % queue[2].shape[0]))
+
+
+@gluon.jit
+def _softmax(
+    scores: gl.tensor, best: gl.tensor, total: gl.tensor, last_seen: gl.tensor, scale: gl.tensor, MASKED: gl.constexpr
+) -> gl.tuple:
+    """`last_seen` is each query's own position, counted from the tile's first key."""
+    if MASKED:
+        keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+        scores = gl.where(keys[None, :] <= last_seen[:, None], scores, float("-inf"))
+    new_best = gl.maximum(best, gl.max(scores, 1) * scale)
+    odds, decay = gl.exp2(scores * scale - new_best[:, None]), gl.exp2(best - new_best)
+    return odds, decay, new_best, total * decay + gl.sum(odds, 1)
+
+
+@gluon.jit
+def _consume(
+    HALF: gl.constexpr,
+    tensors: gl.tuple,
+    queries: gl.tensor,
+    keys: gl.tuple,
+    values: gl.tuple,
+    turns: gl.tensor,
+    block: gl.tensor,
+    scale: gl.tensor,
+    HEADS: gl.constexpr,
+    Q_STRIDE: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+) -> None:
+    q, out, log_sums = tensors
+    KEYS: gl.constexpr = values[0].shape[1]
+    VALUE: gl.constexpr = values[0].shape[2]
+    CHUNKS: gl.constexpr = queries.shape[0]
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    MEANS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, VALUE, 16])
+    ODDS: gl.constexpr = gl.DotOperandLayout(0, MEANS, 2)
+    BY_SCORE: gl.constexpr = gl.SliceLayout(1, SCORES)
+    BY_MEAN: gl.constexpr = gl.SliceLayout(1, MEANS)
+    head, first_row, count = gl.program_id(1), gl.load(block).to(gl.int64), gl.load(block + 2)
+    key_start, key_count = gl.load(block + 4), gl.load(block + 5)
+    offset = gl.load(block + 1) - key_start
+
+    lane = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPIES))[:, None]
+    q += (
+        (first_row + lane) * Q_STRIDE
+        + head * (CHUNKS * CHUNK)
+        + gl.arange(0, CHUNK, gl.SliceLayout(0, COPIES))[None, :]
+    )
+    chunks = [gl.load(q + chunk * CHUNK, lane < count, 0.0) for chunk in (0, 1, 2, 3)[:CHUNKS]]
+    for chunk in gl.static_range(CHUNKS):
+        queries.index(chunk).store(chunks[chunk])
+    fence_async_shared()
+    barrier()
+
+    lanes, wide = HALF * ROWS + gl.arange(0, ROWS, BY_SCORE), HALF * ROWS + gl.arange(0, ROWS, BY_MEAN)[:, None]
+    log_sums += (first_row + lanes) * HEADS + head
+    out += ((first_row + wide) * HEADS + head) * VALUE + gl.arange(0, VALUE, gl.SliceLayout(0, MEANS))[None, :]
+    resumed = (lanes < count) & (key_start > 0)
+    best, total = gl.load(log_sums, resumed, -1e30), resumed.to(gl.float32)
+    mean = gl.load(out, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
+
+    zero = key_start * 0
+    scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys, zero, SCORES)])
+    _release(keys, zero)
+    exact, decay, best, total = _softmax(scores, best, total, offset + lanes, scale, True)
+    tiles = gl.cdiv(key_count, KEYS)
+    clear = gl.maximum(gl.minimum(offset + HALF * ROWS + 1, key_count) // KEYS, 1)  # tiles that need no mask
+    odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
+    for masked in gl.static_range(2):
+        for tile in range(clear if masked else 1, tiles if masked else clear):
+            if TAKE_TURNS:
+                mbarrier.wait(turns.index(HALF), (tile ^ HALF) & 1)
+            pending = _start_scores(queries, keys, tile, SCORES)
+            mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
+            product = _start_values(odds, values, tile - 1, mean)
+            if TAKE_TURNS:
+                mbarrier.arrive(turns.index(1 - HALF))
+            scores = warpgroup_mma_wait(1, deps=[pending])
+            _release(keys, tile)
+            exact, decay, best, total = _softmax(scores, best, total, offset + lanes - tile * KEYS, scale, masked)
+            # This has long arrived. The wait is a branch, which keeps the assembler from moving the next one up.
+            _await(values, tile - 1)
+            mean, odds = warpgroup_mma_wait(0, deps=[product, odds])
+            _release(values, tile - 1)
+            odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
+    mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
+    mean, odds = warpgroup_mma_wait(0, deps=[_start_values(odds, values, tiles - 1, mean), odds])
+    gl.store(out, mean * gl.convert_layout(1 / total, BY_MEAN, assert_trivial=True)[:, None], wide < count)
+    gl.store(log_sums, best + gl.log2(total), lanes < count)
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _attend_expanded_hopper(
+    q: gl.tensor,
+    nope_source: gl.tensor,
+    rotary_source: gl.tensor,
+    value_source: gl.tensor,
+    query_blocks: gl.tensor,
+    out: gl.tensor,
+    log_sums: gl.tensor,
+    scale: float,
+    HEADS: gl.constexpr,
+    Q_STRIDE: gl.constexpr,
+    NOPE: gl.constexpr,
+    STAGES: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = q.dtype.element_ty
+    KEYS: gl.constexpr = value_source.block_type.shape[0]
+    CHUNKS: gl.constexpr = NOPE // CHUNK + 1
+    upper = gl.allocate_shared_memory(DTYPE, [CHUNKS, ROWS, CHUNK], SHARED)
+    lower = gl.allocate_shared_memory(DTYPE, [CHUNKS, ROWS, CHUNK], SHARED)
+    key_buffers = gl.allocate_shared_memory(DTYPE, [STAGES * CHUNKS, KEYS, CHUNK], SHARED)
+    value_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, value_source.block_type.shape[1]], SHARED)
+    keys = key_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
+    values = value_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
+    turns, block, tensors = _barriers(2, 1), query_blocks + 6 * gl.program_id(0), (q, out, log_sums)
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (
+                _consume,
+                (gl.constexpr(0), tensors, upper, keys, values, turns, block, scale, HEADS, Q_STRIDE, TAKE_TURNS),
+            ),
+            (
+                _consume,
+                (gl.constexpr(1), tensors, lower, keys, values, turns, block, scale, HEADS, Q_STRIDE, TAKE_TURNS),
+            ),
+            (_feed, ((nope_source, rotary_source, value_source), keys, values, block, NOPE)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+def suits(q: Tensor, rotary: int, value: int) -> bool:
+    width = q.shape[2]
+    known = rotary == CHUNK.value and (width, value) in ((192, 128), (256, 256))
+    return known and not INTERPRETED and card().capability == 90 and q.stride(1) == width and q.stride(0) % 8 == 0
+
+
+def attend_pass(
+    q: Tensor,
+    expanded: Tensor,
+    latents: Tensor,
+    query_blocks: Tensor,
+    scale: float,
+    out: Tensor,
+    log_sums: Tensor,
+    tile: AttentionTile,
+) -> None:
+    """`scale` gives scores to the base 2."""
+    (_, heads, value), chunk = out.shape, CHUNK.value
+    sources = (expanded, chunk), (latents[:, -chunk:], chunk), (expanded, value)
+    launch(
+        _attend_expanded_hopper,
+        (query_blocks.shape[0], heads),
+        *(q, *(TensorDescriptor.from_tensor(source, [tile.keys, width], _SWIZZLED) for source, width in sources)),
+        *(query_blocks, out, log_sums, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.take_turns),
+        num_warps=4,
+        maxnreg=168,
+    )

@@ -1,0 +1,1 @@
+"""Internal. Mixture of experts (MoE): routing and the experts' GEMMs."""

@@ -1,0 +1,66 @@
+"""Which experts each token goes to, and with what weights."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from latentserve.ops.runtime.dispatch import Operation
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
+
+@dataclass(frozen=True)
+class Routing:
+    top_k: int
+    scoring: Scoring
+    normalise: bool  # make the chosen weights sum to one, before scaling
+    scale: float
+    groups: int = 1
+    top_groups: int = 1
+    group_score_experts: int = 1  # a group scores the sum of this many of its best experts: 1 or 2
+
+
+@Operation
+def route(
+    logits: Tensor,
+    routing: Routing,
+    token_slots: Tensor,
+    *,
+    bias: Tensor | None = None,
+    chosen: Tensor | None = None,
+    shared: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Return expert ids (int32) and weights (float32), both [tokens, top_k + shared], for float32 logits.
+
+    The bias only selects. `chosen`, [tokens, top_k], replaces the selection. Every token also goes to the `shared`
+    experts that follow the routed ones, with weight 1. Padding tokens get the id -1, so that they read no weights.
+    """
+    tokens, experts = logits.shape
+    if routing.scoring == "softmax":
+        scores = logits.softmax(-1)
+    else:
+        scores = logits.sigmoid() if routing.scoring == "sigmoid" else functional.softplus(logits).sqrt()
+    ids = _select(scores if bias is None else scores + bias, routing) if chosen is None else chosen.long()
+    weights = scores.gather(1, ids)
+    if routing.normalise:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    ids = torch.cat([ids, torch.arange(experts, experts + shared, device=ids.device).expand(tokens, shared)], 1)
+    weights = functional.pad(weights * routing.scale, (0, shared), value=1.0)
+    return torch.where(token_slots[:, None] < 0, -1, ids).int(), weights
+
+
+def _select(merit: Tensor, routing: Routing) -> Tensor:
+    if routing.top_groups < routing.groups:
+        grouped = merit.unflatten(1, (routing.groups, -1))
+        winners = _best(grouped.topk(routing.group_score_experts).values.sum(-1), routing.top_groups)
+        lost = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, winners, False)
+        merit = grouped.masked_fill(lost[..., None], -torch.inf).flatten(1)
+    return _best(merit, routing.top_k)
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    """Like `topk`, but a tie always goes to the lower index."""
+    return values.argsort(dim=-1, descending=True, stable=True)[:, :count]

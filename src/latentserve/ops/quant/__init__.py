@@ -1,0 +1,1 @@
+"""Internal. Activation quantisation, and reading quantised weights."""

@@ -1,0 +1,37 @@
+"""FP8 (e4m3) on every card. Triton has no such type before sm_89, so there a kernel gets the bytes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.ops.runtime.launch import card
+
+
+def loadable(values: Tensor) -> Tensor:
+    """Any tensor, as this card's kernels can take it."""
+    return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and card().capability < 89 else values
+
+
+@triton.jit
+def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What was loaded from a `loadable` tensor, as `dtype`."""
+    if x.dtype == tl.uint8:
+        # In float16's places, the same sign, exponent and mantissa stand for a 256th of the value.
+        bits = x.to(tl.uint16)
+        x = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    elif x.dtype == tl.float8e4nv:
+        x = x.to(tl.float16)
+    return x.to(dtype)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 to e4m3 (`dtype` is that or uint8): to the nearest, ties to even, saturating at 448."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # Beside 2^14, float32 counts in e4m3's subnormal steps.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8).to(dtype, bitcast=True)

@@ -1,0 +1,40 @@
+"""Rounding activations to eight bits, for products with quantised weights. Only kernels multiply in eight bits."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import functional
+
+from latentserve.ops.kv.rows import LARGEST, SMALLEST_RANGE
+from latentserve.ops.norm.reference import Norm, rms_norm
+from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.weight import Quantised
+
+
+class QuantisedInput(NamedTuple):
+    """Activations in the type of a weight's values, with a scale for each row and group of its columns."""
+
+    values: Tensor  # [..., columns], contiguous
+    scales: Tensor  # [..., groups] float32
+
+
+@Operation
+def quantise_input(
+    x: Tensor, weight: Quantised, norm: Norm | None = None, normed: Tensor | None = None
+) -> QuantisedInput:
+    """norm(x), for x of [tokens, columns], as the weight's format rounds it. norm(x) is also written to `normed`."""
+    if norm is not None:
+        x = rms_norm.reference(x.float(), norm)
+        if normed is not None:
+            normed.copy_(x)
+    dtype, group = weight.values.dtype, weight.block[1]
+    groups = functional.pad(x.float(), (0, -weight.columns % group)).unflatten(1, (-1, group))
+    scales = groups.abs().amax(-1).clamp(min=SMALLEST_RANGE) / LARGEST[dtype]
+    if weight.input_scale is not None:
+        scales = weight.input_scale.expand_as(scales).contiguous()
+    elif weight.encoding.activations == "power_of_two":
+        scales = scales.double().log2().ceil().exp2().float()
+    values = (groups / scales[..., None]).clamp(-LARGEST[dtype], LARGEST[dtype]).flatten(1)[:, : weight.columns]
+    return QuantisedInput(
+        (values if dtype.is_floating_point else (values + 0.5).floor()).to(dtype).contiguous(), scales
+    )

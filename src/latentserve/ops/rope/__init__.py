@@ -1,0 +1,1 @@
+"""Internal. Rotary position embedding (RoPE)."""

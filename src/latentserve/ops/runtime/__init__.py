@@ -1,0 +1,1 @@
+"""Internal. Choosing, compiling and launching kernels."""

@@ -1,0 +1,1 @@
+"""Internal. From logits to tokens, and the acceptance of drafts."""

@@ -1,0 +1,79 @@
+"""Attention over selected rows on Hopper, for plain caches and enough tokens to fill the card."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from latentserve.ops.mla.hopper_loop import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, serves, store_means
+from latentserve.ops.runtime.launch import card, launch
+from latentserve.ops.runtime.numerics import LOG2_E
+from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.sparse.attention import Source
+
+# With fewer programs than this share of the multiprocessors, sharing out each token's rows is faster.
+LEAST_OCCUPANCY = 0.4
+
+
+@gluon.jit(do_not_specialize_on_alignment=["rows", "ranges", "other_rows", "other_ranges"])
+def _attend_hopper(
+    q: gl.tensor,
+    q_token_stride: gl.tensor,
+    q_head_stride: gl.tensor,
+    q_rotary: gl.tensor,
+    rotary_token_stride: gl.tensor,
+    rotary_head_stride: gl.tensor,
+    values: gl.tensor,
+    rows: gl.tensor,
+    ranges: gl.tensor,
+    other_values: gl.tensor,
+    other_rows: gl.tensor,
+    other_ranges: gl.tensor,
+    scale: gl.tensor,
+    sinks: gl.tensor,
+    out: gl.tensor,
+    HEADS: gl.constexpr,
+    ROTARY: gl.constexpr,
+) -> None:
+    pdl_wait_and_launch()
+    token, first_head = (gl.program_id(0) // (HEADS // TILE)).to(gl.int64), gl.program_id(0) % (HEADS // TILE) * TILE
+    first = values, rows + gl.load(ranges + token * 2), gl.load(ranges + token * 2 + 1)
+    if other_values is None:
+        second = first[0], first[1], first[2] * 0
+    else:
+        second = other_values, other_rows + gl.load(other_ranges + token * 2), gl.load(other_ranges + token * 2 + 1)
+    queries = q + token * q_token_stride + first_head.to(gl.int64) * q_head_stride, q_head_stride
+    rotary = queries
+    if ROTARY:
+        rotary = q_rotary + token * rotary_token_stride + first_head * rotary_head_stride, rotary_head_stride
+    weighted, top, total = attend_tiles(queries, rotary, first, second, scale, ROTARY, False)
+    if sinks is not None:
+        total += gl.exp2(gl.load(sinks + first_head + head_range(BY_HEAD)) * LOG2_E - top)
+    store_means(out + (token * HEADS + first_head) * WIDTH, weighted, total)
+
+
+def suits(q: Tensor, q_rotary: Tensor | None, sources: Sequence[Source], decode_size: int | None) -> bool:
+    _, heads, width = q.shape
+    return (
+        serves(heads, width, 0 if q_rotary is None else q_rotary.shape[2])
+        and all(cache.scales is None for cache, _ in sources)
+        and (decode_size is None or decode_size * heads // TILE.value >= LEAST_OCCUPANCY * card().multiprocessors)
+    )
+
+
+def attend(
+    q: Tensor, q_rotary: Tensor | None, sources: Sequence[Source], scale: float, sinks: Tensor | None, out: Tensor
+) -> None:
+    """`scale` gives logits to the base 2."""
+    tokens, heads, _ = q.shape
+    lists = [each for cache, selection in sources for each in (cache.values, *selection)]
+    rotary = (None, 0, 0) if q_rotary is None else (q_rotary, *q_rotary.stride()[:2])
+    launch(
+        _attend_hopper,
+        (tokens * heads // TILE.value,),
+        *(q, *q.stride()[:2], *rotary, *lists, *[None] * (6 - len(lists)), scale, sinks, out),
+        *(heads, 0 if q_rotary is None else TILE.value),
+        pdl=True,
+        num_warps=WARPS,
+    )

@@ -1,0 +1,213 @@
+"""Attention over selected rows, on any card. The heads of one token are the rows of both products."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.ops.quant.e4m3 import loadable, widen
+from latentserve.ops.runtime.launch import card, cdiv, launch, power_of_two
+from latentserve.ops.runtime.numerics import LOG2_E
+from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.sparse import attention_hopper as hopper
+from latentserve.ops.sparse.attention import Source
+
+NO_LOGIT = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+
+
+class Tiles(NamedTuple):
+    heads: int
+    rows: int
+    warps: int
+    stages: int
+
+
+NARROW, MIDDLE, WIDE, SMALL = Tiles(16, 64, 4, 3), Tiles(32, 64, 4, 3), Tiles(64, 64, 8, 3), Tiles(16, 32, 4, 3)
+FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiprocessors work
+MOST_SPLITS = 16
+MERGED_COLUMNS = 128
+
+
+@triton.jit
+def _accumulate(
+    state: tl.tuple,
+    q: tl.tensor,
+    q_rotary: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    ROTARY: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add the cache rows `rows[begin:end]` to a running softmax: its top logit, its denominator and its sum."""
+    top, total, weighted = state
+    WIDTH: tl.constexpr = q.shape[1]
+    PARTS: tl.constexpr = 2 if ROTARY else 1
+    for start in range(begin, end, BLOCK_ROWS):
+        places = start + tl.arange(0, BLOCK_ROWS)
+        # Past the end the last row is read again, and given no weight.
+        row = tl.load(rows + tl.minimum(places, end - 1)).to(tl.int64)
+        pointers = values + row[:, None] * (WIDTH + ROTARY)
+        keys = widen(tl.load(pointers + tl.arange(0, WIDTH)), q.dtype)
+        logits = tl.dot(q, tl.trans(keys))
+        if scales is not None:
+            key_scales = tl.load(scales + row * PARTS)
+            logits *= key_scales
+        if ROTARY:
+            rotary = tl.trans(widen(tl.load(pointers + WIDTH + tl.arange(0, ROTARY)), q.dtype))
+            if scales is not None:
+                logits += tl.dot(q_rotary, rotary) * tl.load(scales + row * PARTS + 1)
+            else:
+                logits = tl.dot(q_rotary, rotary, logits)
+        logits = tl.where(places < end, logits * scale, float("-inf"))
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        weights, decay = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+        if scales is not None:
+            weights *= key_scales
+        weighted = tl.dot(weights.to(q.dtype), keys, weighted * decay[:, None])
+    return top, total, weighted
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows", "ranges", "other_rows", "other_ranges"])
+def _attend(
+    q: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    q_rotary: tl.tensor,
+    rotary_token_stride: tl.tensor,
+    rotary_head_stride: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    ranges: tl.tensor,
+    other_values: tl.tensor,
+    other_scales: tl.tensor,
+    other_rows: tl.tensor,
+    other_ranges: tl.tensor,
+    scale: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    """Some heads of one token, over one share of its rows. out: [tokens, heads, shares, width]."""
+    pdl_wait_and_launch()
+    HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token, split, splits = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    heads = (tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
+    real, columns = heads < HEADS, tl.arange(0, WIDTH)
+    q = tl.load(q + token * q_token_stride + heads[:, None] * q_head_stride + columns, real[:, None], 0.0)
+    if ROTARY:
+        q_rotary += token * rotary_token_stride + heads[:, None] * rotary_head_stride
+        q_rotary = tl.load(q_rotary + tl.arange(0, ROTARY), real[:, None], 0.0)
+    top, total = tl.full([BLOCK_HEADS], NO_LOGIT, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
+    if sinks is not None:
+        top = tl.where(split == 0, tl.maximum(tl.load(sinks + heads, real, 0.0) * LOG2_E, NO_LOGIT), top)
+        total = tl.where(split == 0, 1.0, total)
+    state = top, total, tl.zeros([BLOCK_HEADS, WIDTH], tl.float32)
+
+    # The shares are whole tiles of one run: the first source's tiles, then the other's.
+    count = tl.load(ranges + token * 2 + 1)
+    other_start, other_count = tl.cdiv(count, BLOCK_ROWS) * BLOCK_ROWS, 0
+    if other_values is not None:
+        other_count = tl.load(other_ranges + token * 2 + 1)
+    share = tl.cdiv(other_start + other_count, BLOCK_ROWS * splits) * BLOCK_ROWS
+    begin, end = split * share, (split + 1) * share
+    rows += tl.load(ranges + token * 2)
+    state = _accumulate(
+        state, q, q_rotary, scale, values, scales, rows, begin, tl.minimum(end, count), ROTARY, BLOCK_ROWS
+    )
+    if other_values is not None:
+        other_rows += tl.load(other_ranges + token * 2)
+        begin, end = tl.maximum(begin - other_start, 0), tl.minimum(end - other_start, other_count)
+        state = _accumulate(
+            state, q, q_rotary, scale, other_values, other_scales, other_rows, begin, end, ROTARY, BLOCK_ROWS
+        )
+
+    top, total, weighted = state
+    total = tl.maximum(total, 1.0)  # which any row or sink makes it reach
+    results = (token * HEADS + heads) * splits + split
+    tl.store(out + results[:, None] * WIDTH + columns, weighted / total[:, None], real[:, None])
+    if log_totals is not None:
+        tl.store(log_totals + results, top + tl.log2(total), real)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    pdl_wait_and_launch()
+    head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    results = head * SPLITS + tl.arange(0, SPLITS)
+    means, logs = tl.load(parts + results[:, None] * WIDTH + columns), tl.load(log_totals + results)
+    weights = tl.exp2(logs - tl.max(logs))
+    tl.store(out + head * WIDTH + columns, tl.sum(means * weights[:, None], 0) / tl.sum(weights))
+
+
+def sparse_attention(
+    q: Tensor,
+    q_rotary: Tensor | None,
+    sources: Sequence[Source],
+    scale: float,
+    sinks: Tensor | None = None,
+    decode: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    tokens, heads, width = q.shape
+    out = q.new_empty(q.shape) if out is None else out
+    scale *= LOG2_E.value
+    size = power_of_two(tokens) if decode else None
+    if hopper.suits(q, q_rotary, sources, size):
+        hopper.attend(q, q_rotary, sources, scale, sinks, out)
+        return out
+    tiles, splits = _plan(size, heads, any(cache.scales is not None for cache, _ in sources))
+    parts, log_totals = out, None
+    if splits > 1:
+        parts = q.new_empty(tokens, heads, splits, width, dtype=torch.float32)
+        log_totals = parts.new_empty(tokens, heads, splits)
+    lists = [each for cache, selection in sources for each in (loadable(cache.values), cache.scales, *selection)]
+    rotary = (None, 0, 0) if q_rotary is None else (q_rotary, *q_rotary.stride()[:2])
+    launch(
+        _attend,
+        (tokens * cdiv(heads, tiles.heads), splits),
+        *(q, *q.stride()[:2], *rotary, *lists, *[None] * (8 - len(lists)), scale, sinks, parts, log_totals),
+        *(heads, width, 0 if q_rotary is None else q_rotary.shape[2], tiles.heads, tiles.rows),
+        pdl=True,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    if splits > 1:
+        columns = min(width, MERGED_COLUMNS * MOST_SPLITS // splits)
+        launch(_merge, (tokens * heads, width // columns), parts, log_totals, out, width, splits, columns, pdl=True)
+    return out
+
+
+def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, int]:
+    """The tiles, and into how many shares a token's rows are cut so that every multiprocessor has work."""
+    # Without Hopper's products, which read shared memory, widened rows must fit the registers.
+    if card().shared_memory < 160 << 10 or (eight_bit and card().capability != 90):
+        tiles = SMALL
+    elif heads <= NARROW.heads or (decode_size is not None and decode_size * heads <= FEW_HEADS):
+        tiles = NARROW
+    else:
+        tiles = WIDE if heads >= WIDE.heads and card().capability == 90 else MIDDLE
+    if decode_size is None:
+        return tiles, 1
+    room = card().multiprocessors // (decode_size * cdiv(heads, tiles.heads))
+    return tiles, min(MOST_SPLITS, power_of_two(room // 2 + 1))

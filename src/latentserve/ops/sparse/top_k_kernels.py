@@ -1,0 +1,178 @@
+"""Exact top-k by a tournament of maxima.
+
+Level 0 is a token's scores, and each level above holds the maxima of groups of four below. The k best entries of a
+level lie in the groups of the k best maxima: an entry outside them is beaten by k others. So one kernel, spread over
+the card, makes the only pass over the context. A second descends the levels and never looks at more than 4k values.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.errors import ConfigError
+from latentserve.ops.batch import Batch
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.numerics import LOWEST_KEY, to_key
+from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.sparse.attention import Selection
+
+LEVELS = tl.constexpr(6)
+CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the highest level
+LEAST_KEPT = 256
+VALUES_PER_THREAD = 16
+
+
+@triton.jit
+def _visible(positions: tl.tensor, slots: tl.tensor, token: tl.tensor, RATIO: tl.constexpr) -> tl.tensor:
+    return tl.where(tl.load(slots + token) < 0, 0, (tl.load(positions + token) + 1) // RATIO)
+
+
+@triton.jit
+def _level_start(chunks: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Where a token's maxima of this level, from 1 up, begin. Each level has a place for every chunk's."""
+    return tl.multiple_of(chunks * ((CHUNK - (CHUNK >> 2 * (level - 1))) // 3), 4)
+
+
+@triton.jit
+def _groups_of_four(pointer: tl.tensor, groups: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The groups' values as keys, [groups, 4]. Whole groups are loaded, for which all rows have room."""
+    places = groups[:, None] * 4 + tl.arange(0, 4)
+    values = tl.load(pointer + places, (groups * 4 < length)[:, None])
+    if values.dtype == tl.float32:
+        values = to_key(values)
+    return tl.where(places < length, values, LOWEST_KEY)
+
+
+@triton.jit(do_not_specialize=["first", "chunks"])
+def _maxima(
+    scores: tl.tensor,
+    score_stride: tl.tensor,
+    maxima: tl.tensor,
+    maxima_stride: tl.tensor,
+    chunks: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    first: tl.tensor,
+    RATIO: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> None:
+    pdl_wait_and_launch()
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    length = _visible(positions, slots, first + row, RATIO)
+    if (length <= 4 * KEPT) | (chunk * CHUNK >= length):
+        return
+    values = _groups_of_four(scores + row * score_stride, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), length)
+    for level in tl.static_range(1, LEVELS + 1):
+        values = tl.max(tl.reshape(values, [CHUNK >> 2 * level, 4]), 1)
+        places = _level_start(chunks, level) + chunk * (CHUNK >> 2 * level) + tl.arange(0, CHUNK >> 2 * level)
+        tl.store(maxima + row * maxima_stride + places, values)
+
+
+@triton.jit
+def _best(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of values, [groups, 4]: which are the k best, their places in a list of them, and a bound that they all reach.
+
+    At least k values reach `low`. Bisection raises it until exactly k do, or until it is the k-th best.
+    """
+    high = tl.max(values)
+    low = tl.maximum(low, tl.min(tl.where(values == LOWEST_KEY, high, values)))
+    while low < high:
+        middle = (low | high) - ((low ^ high) >> 1)  # rounds up, and cannot overflow
+        reaching = tl.sum((values >= middle).to(tl.int32))
+        low = tl.where(reaching >= k, middle, low)
+        high = tl.where(reaching > k, high, tl.where(reaching == k, middle, middle - 1))
+    # One scan counts the better values in its low half and the tied ones in its high half.
+    marks = (values > low).to(tl.int32) + ((values == low).to(tl.int32) << 16)
+    by_group = tl.sum(marks, 1)
+    before = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(marks, 1) - marks
+    ties_taken = k - (tl.sum(by_group) & 0xFFFF)
+    taken = (values > low) | ((values == low) & (before >> 16 < ties_taken))
+    return taken, (before & 0xFFFF) + tl.minimum(before >> 16, ties_taken), low
+
+
+@triton.jit(do_not_specialize=["first", "chunks"])
+def _descend(
+    scores: tl.tensor,
+    score_stride: tl.tensor,
+    maxima: tl.tensor,
+    maxima_stride: tl.tensor,
+    chunks: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    first: tl.tensor,
+    lists: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    rows: tl.tensor,
+    ranges: tl.tensor,
+    PER_PAGE: tl.constexpr,
+    K: tl.constexpr,
+    RATIO: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> None:
+    pdl_wait_and_launch()
+    row = tl.program_id(0).to(tl.int64)
+    token = first + row
+    length = _visible(positions, slots, token, RATIO)
+    page_table += tl.load(slots + token).to(tl.int64) * table_stride
+    tl.store(ranges + token * 2, token * K)
+    tl.store(ranges + token * 2 + 1, tl.minimum(length, K))
+    lists += row * KEPT
+    in_order = tl.arange(0, KEPT)
+    entries = in_order
+    if length > K:
+        top = 0
+        for level in tl.static_range(LEVELS):
+            top += (length > (4 * KEPT << 2 * level)).to(tl.int32)
+        groups, low = in_order, LOWEST_KEY + 1
+        for level in range(top, 0, -1):
+            level_length = ((length - 1) >> 2 * level) + 1
+            values = _groups_of_four(maxima + row * maxima_stride + _level_start(chunks, level), groups, level_length)
+            groups, low = _keep_best(values, groups, KEPT, low, lists)
+        entries, _ = _keep_best(_groups_of_four(scores + row * score_stride, groups, length), groups, K, low, lists)
+    chosen = in_order < tl.minimum(length, K)
+    pages = tl.load(page_table + entries // PER_PAGE, chosen)
+    tl.store(rows + token * K + in_order, pages * PER_PAGE + entries % PER_PAGE, chosen)
+
+
+@triton.jit
+def _keep_best(
+    values: tl.tensor, groups: tl.tensor, k: tl.tensor, low: tl.tensor, scratch: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The indices in their level of the groups' k best values, ascending, and a bound that those reach."""
+    taken, places, low = _best(values, k, low)
+    tl.store(scratch + places, groups[:, None] * 4 + tl.arange(0, 4), taken)
+    tl.debug_barrier()
+    in_order = tl.arange(0, groups.shape[0])
+    return tl.load(scratch + in_order, in_order < k, 0), low
+
+
+def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: Selection) -> None:
+    count, entries = scores.shape
+    kept, chunks = max(power_of_two(k), LEAST_KEPT), cdiv(entries, CHUNK.value)
+    if chunks > 4 * kept:
+        raise ConfigError(f"The indexer cannot select among {entries} entries. Lower max_model_len.")
+    if scores.stride(1) != 1 or scores.stride(0) % 4:
+        scores = scores.new_empty(count, cdiv(entries, 16) * 16)[:, :entries].copy_(scores)
+    maxima = scores.new_empty(count, cdiv(chunks * CHUNK.value // 3, 16) * 16, dtype=torch.int32)
+    levels = (
+        scores,
+        scores.stride(0),
+        maxima,
+        maxima.stride(0),
+        chunks,
+        batch.positions,
+        batch.token_slots,
+        tokens.start,
+    )
+    if entries > 4 * kept:
+        launch(_maxima, (count, chunks), *levels, ratio, kept, pdl=True)
+    launch(
+        _descend,
+        (count,),
+        *(*levels, maxima.new_empty(count, kept), batch.page_table, batch.page_table.stride(0), *out),
+        *(batch.page_size // ratio, k, ratio, kept),
+        pdl=True,
+        num_warps=min(16, 4 * kept // (32 * VALUES_PER_THREAD)),
+    )

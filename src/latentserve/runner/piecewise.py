@@ -1,0 +1,75 @@
+"""CUDA graphs with gaps, for steps with short prompts.
+
+Launching such a step's kernels one by one takes longer than running them. It cannot be one graph, because attention
+needs the prompts' sizes on the host. So all else is replayed, padded, and attention is launched in the gaps.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latentserve.cache.tensors import Cache
+from latentserve.layers.kda import KDA
+from latentserve.layers.mla import MLA
+from latentserve.layers.mlp import MLP
+from latentserve.layers.moe import MoE
+from latentserve.models.decoder import Decoder
+from latentserve.ops.batch import Batch, SpanWork
+from latentserve.runner.recording import recording
+
+SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the device is the slower one
+# Outside `Batch.by_span`, these read nothing of a batch but which tokens are padding.
+_RECORDABLE = (MLA, KDA, MoE, MLP)
+
+
+class PiecewiseGraph(NamedTuple):
+    padded: Batch  # its token ids and slots are the input
+    pieces: list[torch.cuda.CUDAGraph]
+    gaps: list[tuple[SpanWork, list[Tensor]]]  # one between any two pieces
+    hidden: Tensor  # valid until any prompt graph is replayed again
+
+    def replay(self, batch: Batch) -> Tensor:
+        tokens = len(batch.token_ids)
+        self.padded.token_ids[:tokens] = batch.token_ids
+        self.padded.token_slots.fill_(-1)[:tokens] = batch.token_slots
+        self.pieces[0].replay()
+        for (work, rows), piece in zip(self.gaps, self.pieces[1:], strict=True):
+            work(batch, *(each[:tokens] for each in rows))
+            piece.replay()
+        return self.hidden[:tokens]
+
+
+def capture_piecewise(decoder: Decoder, cache: Cache, paddings: list[Batch]) -> dict[int, PiecewiseGraph]:
+    """A graph for each batch of padding, by its size. Not for a model that is split over ranks."""
+    if not all(isinstance(block, _RECORDABLE) for block in decoder.blocks):
+        return {}
+    with recording() as begin:
+        return {len(each.token_ids): _capture(decoder, cache, each, begin) for each in reversed(paddings)}
+
+
+def _capture(
+    decoder: Decoder, cache: Cache, padded: Batch, begin: Callable[[], torch.cuda.CUDAGraph]
+) -> PiecewiseGraph:
+    decoder.forward(replace(padded, leave_gap=lambda work, rows: None), cache)
+    pieces, gaps = [begin()], []
+
+    def leave_gap(work: SpanWork, rows: tuple[Tensor, ...]) -> None:
+        pieces[-1].capture_end()
+        gaps.append((work, [_borrowed(each) for each in rows]))
+        pieces.append(begin())
+
+    hidden = decoder.forward(replace(padded, leave_gap=leave_gap), cache)
+    pieces[-1].capture_end()
+    return PiecewiseGraph(padded, pieces, gaps, hidden)
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """The same memory without a claim on it, so that later layers can reuse it. The graphs keep their pool alive."""
+    storage = tensor.untyped_storage()
+    interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
+    return raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,0 +1,53 @@
+"""What a layout asks of each rank, found by building the model from its config without allocating anything."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from latentserve.errors import ConfigError
+from latentserve.models.assembly import META, Assembly, assemble
+from latentserve.models.source import ModelSource
+from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout, layouts_of
+from latentserve.parallel.place import find_place
+
+_MOST_SUGGESTIONS = 6
+
+
+def sketch_stages(source: ModelSource, layout: Layout, dtype: torch.dtype) -> list[Assembly]:
+    """One rank of each stage. Raises a `ConfigError` if the layout does not divide the model."""
+    shard = min(1, layout.tensor - 1)  # shards are alike, but the first begins on every block's boundary
+    ranks = [layout.rank(stage, 0, shard) for stage in range(layout.pipeline)]
+    stages = [assemble(source, META, dtype, find_place(layout, rank)) for rank in ranks]
+    if layout.expert and not any(stage.builder.moe_layers for stage in stages):
+        raise ConfigError("The model has no experts for enable_expert_parallel to deal out.")
+    return stages
+
+
+def check_layout(options: EngineOptions, layout: Layout) -> Path:
+    """First the layout against the config, and only then, after any download, the checkpoint as a whole.
+
+    Returns the model's folder.
+    """
+    config = ModelSource(replace(options, load_format="dummy"))
+    if problem := _problem(config, layout):
+        if own_fault := _problem(config, Layout()):
+            raise ConfigError(own_fault)
+        working = islice((each for each in layouts_of(layout.ranks) if not _problem(config, each)), _MOST_SUGGESTIONS)
+        raise ConfigError(
+            f"{problem} With {layout.ranks} ranks, use one of: {'; '.join(map(str, working))}. "
+            "`latentserve plan` shows all that work, and which of them fit."
+        )
+    source = ModelSource(options)
+    source.build(META, torch.bfloat16)
+    return source.folder
+
+
+def _problem(source: ModelSource, layout: Layout) -> str | None:
+    try:
+        sketch_stages(source, layout, torch.bfloat16)
+    except ConfigError as error:
+        return str(error)
+    return None

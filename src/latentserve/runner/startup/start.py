@@ -1,0 +1,158 @@
+"""From options to a runner that is ready: loaded, compiled, measured and captured."""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import astuple, dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from latentserve.errors import ConfigError
+from latentserve.models.assembly import META, assemble
+from latentserve.models.source import ModelSource
+from latentserve.options import EngineOptions
+from latentserve.parallel.place import ALONE, Place
+from latentserve.protocol.control import EngineInfo
+from latentserve.protocol.step import Capacity
+from latentserve.runner.offload import add_host_tier
+from latentserve.runner.runner import Runner
+from latentserve.runner.speculation import SpeculativeRunner
+from latentserve.runner.startup import memory, warmup
+from latentserve.runner.startup.device import choose_device, fill_while_compiling
+
+log = logging.getLogger(__name__)
+
+GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 8192, 512
+
+
+@dataclass
+class Started:
+    runner: Runner
+    info: EngineInfo
+    token_budget: int
+    expert_counters: dict[str, Tensor]
+
+
+def choose_length(options: EngineOptions, trained: int) -> int:
+    if options.max_model_len and options.max_model_len > trained:
+        raise ConfigError(
+            f"max_model_len is {options.max_model_len}, but the model's config allows {trained} tokens. "
+            "Lower it, or raise the config's limit with hf_overrides."
+        )
+    return options.max_model_len or trained
+
+
+def start_runner(options: EngineOptions, place: Place = ALONE) -> Started:
+    """With several ranks, all take the same steps here, collectives included."""
+    try:
+        return _Startup(options, place).run()
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            "The model does not fit: the GPU ran out of memory while starting. Free the GPU, or lower "
+            "gpu_memory_utilization, max_num_batched_tokens, max_num_seqs or num_gpu_blocks_override."
+        ) from None
+
+
+class _Startup:
+    def __init__(self, options: EngineOptions, place: Place) -> None:
+        self.options, self.place = options, place
+        self.device, self.dtype, self.kernels = choose_device(options)
+        self.source = source = ModelSource(options)
+        self.max_length = choose_length(options, source.architecture.sizes.max_length)
+        default_budget = GPU_TOKEN_BUDGET if self.device.type == "cuda" else CPU_TOKEN_BUDGET
+        self.token_budget = options.max_num_batched_tokens or default_budget
+        memory.check_weights_fit(assemble(source, META, self.dtype, place).weight_bytes, self._usable(), self.device)
+        self.model = assemble(source, self.device, self.dtype, place)
+
+    def run(self) -> Started:
+        cache_bytes = self._load_on_gpu() if self.device.type == "cuda" else self._load_on_cpu()
+        capacity = self._capacity(cache_bytes)
+        if self.options.kv_offloading_size:
+            host_bytes = int(self.options.kv_offloading_size * memory.GIB) // self.options.ranks
+            capacity = self._agree(add_host_tier(capacity, self.model.cache, host_bytes))
+        runner = self._new_runner(capacity, memory.fit_length(self.max_length, capacity, self.options))
+        if self.kernels and self.place.can_capture and not self.options.enforce_eager:
+            runner.capture_graphs(runner.graph_shapes(self.token_budget))
+            if self.place is ALONE:
+                runner.capture_piecewise_graphs(self.token_budget)
+        if self.place.experts:
+            self.place.experts.fixed_sizes = False  # the graphs keep theirs
+        counters = self.model.builder.expert_counters
+        for counter in counters.values():
+            counter.zero_()
+        return Started(runner, self._describe(runner), self.token_budget, counters)
+
+    def _load_on_cpu(self) -> int:
+        """Returns the bytes that are left for the cache."""
+        self.model.fill(self.options.seed)
+        return min(memory.CPU_CACHE_BYTES, (self._usable() - self.model.weight_bytes) // 2)
+
+    def _load_on_gpu(self) -> int:
+        """A trial runner with one page compiles the kernels, and then shows what a step needs."""
+        slots = self._capacity(self._usable(utilization=1)).slots
+        trial = self._new_runner(Capacity(self.model.cache.page_size, 1, slots), self.max_length)
+        warm_up = partial(self._warm_up, trial)
+        # Ranks could disagree on which blocks are alike, and then on how many collectives there are.
+        with warmup.without_repeats(trial.decoder) if self.place is ALONE else nullcontext():
+            fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
+        working_bytes = _working_bytes(trial, self.token_budget)
+        del trial, warm_up
+        return self._usable() - working_bytes - memory.unmeasured_bytes(self.model.cache, self.options)
+
+    def _warm_up(self, trial: Runner) -> None:
+        warmup.warm_up(trial, warmup.every_variant(trial, self.token_budget))
+
+    def _usable(self, utilization: float | None = None) -> int:
+        utilization = utilization or self.options.gpu_memory_utilization
+        return memory.usable_bytes(self.device, utilization, self.place.ranks_on_device)
+
+    def _capacity(self, cache_bytes: int) -> Capacity:
+        return self._agree(memory.plan_capacity(self.model.cache, cache_bytes, self.max_length, self.options))
+
+    def _agree(self, own: Capacity) -> Capacity:
+        return memory.common_capacity([Capacity(*each) for each in self.place.gather(astuple(own))])
+
+    def _new_runner(self, capacity: Capacity, length: int) -> Runner:
+        model, vocab = self.model, self.source.architecture.sizes.vocab
+        speculates = self.options.speculation and model.decoder.is_last
+        kind = partial(SpeculativeRunner, drafter=model.drafter) if speculates else Runner
+        return kind(
+            model.decoder,
+            model.cache,
+            capacity,
+            vocab=vocab,
+            max_length=length,
+            device=self.device,
+            kernels=self.kernels,
+        )
+
+    def _describe(self, runner: Runner) -> EngineInfo:
+        capacity = runner.capacity
+        info = EngineInfo(
+            folder=str(self.source.folder),
+            model_type=self.source.raw.keys["model_type"],
+            vocab_size=self.source.architecture.sizes.vocab,
+            max_model_len=runner.max_length,
+            cache_tokens=capacity.pages * capacity.page_size,
+            cache_bytes_per_token=self.model.cache.page_bytes / capacity.page_size,
+            weight_bytes=self.model.weight_bytes,
+            device=self.device.type,
+            dtype=str(self.dtype).removeprefix("torch."),
+        )
+        log.info(
+            "%s in %s on %s: %.2f GiB of weights; a cache of %d tokens and %d snapshots for up to %d sequences.",
+            *(info.model_type, info.dtype, self.device, info.weight_bytes / memory.GIB),
+            *(info.cache_tokens, capacity.snapshots, capacity.slots),
+        )
+        return info
+
+
+def _working_bytes(trial: Runner, token_budget: int) -> int:
+    """What a runner needs beside weights and cache."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    warmup.warm_up(trial, warmup.heaviest(trial, token_budget))
+    torch.cuda.synchronize()
+    tables = trial.sampler.state.counts.nbytes + trial.page_table.nbytes
+    return torch.cuda.max_memory_allocated() - before + tables

@@ -1,0 +1,1 @@
+"""Internal. Who holds which page, slot or snapshot of the KV cache. Integers only."""

@@ -1,0 +1,156 @@
+"""Hands out pages and slots, and finds cached prefixes. Integers only.
+
+Steps run on a device in the order in which they were planned. So a page may be published once the step that fills it
+is planned, and a page or slot may be handed out again while an earlier step that names it is still in flight.
+"""
+
+from dataclasses import dataclass, field
+
+from latentserve.protocol.step import DECODE_SPAN, CacheOrders, Capacity, Cut
+from latentserve.scheduler.kv.pages import PagePool
+from latentserve.scheduler.kv.prefix import PrefixKeys
+from latentserve.scheduler.kv.snapshots import SnapshotPool
+
+# A long prompt leaves snapshots this far apart, for later prompts that share only its beginning.
+SNAPSHOT_INTERVAL = 8192
+
+
+@dataclass(slots=True)
+class Lease:
+    """What one running sequence holds."""
+
+    keys: PrefixKeys
+    slot: int
+    cached_length: int  # tokens that it was admitted with
+    snapshot_stops: list[int]  # lengths at which a snapshot is still to be taken, descending
+    pages: list[int] = field(default_factory=list)
+    published: int = 0  # leading pages that have been offered to the prefix cache
+
+
+class CacheManager:
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+        self.page_size, self.slots = capacity.page_size, capacity.slots
+        self._has_slot_state = capacity.has_slot_state
+        self._prefix_caching = prefix_caching and (capacity.snapshots > 0 or not capacity.has_slot_state)
+        self._pages = PagePool(capacity.pages)
+        self._snapshots = SnapshotPool(range(capacity.slots, capacity.slots + capacity.snapshots))
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self._orders = CacheOrders()
+        self._upcoming: set[bytes] = set()  # keys of prompt pages that the step being planned will fill
+
+    @property
+    def usage(self) -> float:
+        return 1 - self._pages.free / self._pages.size
+
+    def cached_length(self, keys: PrefixKeys, reusable: int) -> int:
+        """The tokens that `admit` would find on the device."""
+        return self._last_snapshot(keys, len(self._match(keys, reusable) or ())) * self.page_size
+
+    def admit(self, keys: PrefixKeys, reusable: int) -> Lease | None:
+        """A slot and the longest cached prefix within `reusable` tokens; None if the sequence must wait."""
+        if not self._free_slots:
+            return None
+        matched = self._match(keys, reusable)
+        if matched is None:
+            return None
+        hit = matched[: self._last_snapshot(keys, len(matched))]
+        if not self._fits(keys, hit):
+            return None
+        stops = self._snapshot_stops(len(hit) * self.page_size, len(matched) * self.page_size, len(keys.tokens))
+        lease = Lease(keys, self._free_slots.pop(), len(hit) * self.page_size, stops, published=len(hit))
+        for page in hit:
+            self._pages.hold(page)
+            self._append(lease, page)
+        if hit and self._has_slot_state:
+            self._orders.restores.append((self._snapshots.use(keys[len(hit) - 1]), lease.slot))
+        return lease
+
+    def next_stop(self, lease: Lease, start: int, end: int) -> int:
+        """The furthest that a chunk meant to reach `end` may go. A prefill span may pass one snapshot on its way."""
+        stops = lease.snapshot_stops
+        if not stops or stops[-1] >= end:
+            return end
+        end = min(end, stops[-2]) if len(stops) > 1 else end
+        return end if end - start > DECODE_SPAN else stops[-1]
+
+    def reserve(self, lease: Lease, length: int) -> bool:
+        """Hold pages for `length` tokens, if there are enough."""
+        missing = self._pages_for(length) - len(lease.pages)
+        if missing > self._pages.free:
+            return False
+        for _ in range(missing):
+            self._append(lease, self._pages.allocate())
+        if self._prefix_caching:
+            self._upcoming.update(lease.keys[index] for index in self._unpublished(lease, length))
+        return True
+
+    def commit(self, lease: Lease, length: int) -> None:
+        """The planned steps compute `length` tokens. Call this once nothing more joins the step being planned."""
+        if not self._prefix_caching:
+            return
+        for index in self._unpublished(lease, length):
+            self._pages.publish(lease.pages[index], lease.keys[index])
+            lease.published += 1
+        while lease.snapshot_stops and lease.snapshot_stops[-1] <= length:
+            stop = lease.snapshot_stops.pop()
+            key = lease.keys[stop // self.page_size - 1]
+            if key in self._snapshots:
+                continue
+            if stop == length:
+                self._orders.saves.append((lease.slot, self._snapshots.allocate(key)))
+            elif not self._snapshots.would_replace_unwritten:  # whose own write could come later, and win
+                self._orders.cuts.append(Cut(lease.slot, stop, self._snapshots.allocate(key)))
+
+    def release(self, lease: Lease) -> None:
+        for page in reversed(lease.pages):  # the end of a prefix is evicted before its beginning
+            self._pages.release(page)
+        self._free_slots.append(lease.slot)
+
+    def take_orders(self) -> CacheOrders:
+        """Closes the step being planned."""
+        orders, self._orders = self._orders, CacheOrders()
+        self._upcoming.clear()
+        self._snapshots.unwritten.clear()
+        return orders
+
+    def reset_prefix_cache(self) -> None:
+        self._pages.forget_all()
+        self._snapshots.forget_all()
+
+    def _match(self, keys: PrefixKeys, reusable: int) -> list[int] | None:
+        """The cached pages; None if this very step fills the next one, which is worth waiting a step for."""
+        pages: list[int] = []
+        for index in range(reusable // self.page_size if self._prefix_caching else 0):
+            page = self._pages.find(keys[index])
+            if page is None:
+                return None if keys[index] in self._upcoming else pages
+            pages.append(page)
+        return pages
+
+    def _fits(self, keys: PrefixKeys, hit: list[int]) -> bool:
+        """All of a prompt must fit, or admitting it would only preempt it again halfway."""
+        return self._pages_for(len(keys.tokens)) - sum(map(self._pages.is_held, hit)) <= self._pages.free
+
+    def _last_snapshot(self, keys: PrefixKeys, pages: int) -> int:
+        while self._has_slot_state and pages and keys[pages - 1] not in self._snapshots:
+            pages -= 1
+        return pages
+
+    def _snapshot_stops(self, cached: int, matched: int, length: int) -> list[int]:
+        if not (self._has_slot_state and self._prefix_caching):
+            return []
+        # A repeat of the prompt must compute its last token, so it can start no later than this.
+        last_boundary = (length - 1) // self.page_size * self.page_size
+        stops = {last_boundary, matched, *range(0, last_boundary, SNAPSHOT_INTERVAL)}
+        return sorted((stop for stop in stops if stop > cached), reverse=True)
+
+    def _unpublished(self, lease: Lease, length: int) -> range:
+        # A token that is still being drawn is not yet known, and so neither is its page's key.
+        return range(lease.published, min(length, len(lease.keys.tokens) - lease.keys.lookahead) // self.page_size)
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def _append(self, lease: Lease, page: int) -> None:
+        self._orders.page_writes.append((lease.slot, len(lease.pages), page))
+        lease.pages.append(page)

@@ -1,0 +1,159 @@
+"""The prompts of DeepSeek V3.2 and V4, which are published without a chat template."""
+
+from abc import ABC, abstractmethod
+from itertools import groupby
+from typing import Any
+
+from latentserve.errors import RequestError
+from latentserve.text.chat import deepseek_wording as wording
+from latentserve.text.chat.conversation import Message, calls_of
+from latentserve.text.json_input import to_json
+from latentserve.text.tokenizer.markers import END_THINK, THINK
+from latentserve.text.tools.formats import DEEPSEEK_V4, DEEPSEEK_V32, ToolFormat
+
+_BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+_TASKS = ("action", "query", "authority", "domain", "title", "read_url")
+
+
+class DeepSeekPrompt(ABC):
+    """Stands in for a `ChatTemplate`."""
+
+    part_separator = "\n"
+    shows_tools = True
+    tool_format: ToolFormat
+    _tools_wording: str
+    _default_mode: str
+
+    def render(self, messages: list[Message], tools: list[Any] | None, variables: dict[str, Any]) -> str:
+        messages = _with_tools(_developers_as_system(messages), tools)
+        thinking = variables.get("thinking_mode", self._default_mode) == "thinking"
+        return _BOS + self._render(messages, variables, thinking)
+
+    @abstractmethod
+    def _render(self, messages: list[Message], variables: dict[str, Any], thinking: bool) -> str: ...
+
+    def _tools(self, message: Message) -> str:
+        if not message.get("tools"):
+            return ""
+        listing = "\n".join(to_json(tool["function"]) for tool in message["tools"])
+        return "\n\n" + self._tools_wording.format(tools=listing)
+
+    def _reply(self, message: Message, with_reasoning: bool) -> str:
+        reasoning = message.get("reasoning", "") + END_THINK if with_reasoning else ""
+        calls = self.tool_format.write(calls_of(message)) if "tool_calls" in message else ""
+        return reasoning + message["content"] + calls + _EOS
+
+
+class V32Prompt(DeepSeekPrompt):
+    """Tool results continue the assistant's turn. Reasoning is kept from the last question on."""
+
+    tool_format = DEEPSEEK_V32
+    _tools_wording = wording.V32_TOOLS
+    _default_mode = "chat"
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], thinking: bool) -> str:
+        last_question = _last_index(messages, ("user", "developer"))
+        pieces = []
+        for index, message in enumerate(messages):
+            role, content = message["role"], message["content"]
+            following = messages[index + 1]["role"] if index + 1 < len(messages) else None
+            thinks = thinking and index >= last_question
+            cue = THINK if thinks else END_THINK
+            is_cued = following is not None or variables["add_generation_prompt"]
+            if role == "system":
+                pieces.append(content + self._tools(message))
+            elif role == "assistant":
+                pieces.append(self._reply(message, thinks))
+            elif role == "tool":
+                if index == 0 or messages[index - 1]["role"] != "tool":
+                    pieces.append("\n\n<function_results>")
+                pieces.append(f"\n<result>{content}</result>")
+                if following != "tool":
+                    pieces.append("\n</function_results>" + (f"\n\n{cue}" if is_cued else ""))
+            elif role == "latest_reminder":
+                raise RequestError("This model has no role 'latest_reminder'. Use 'system'.", "messages")
+            else:
+                if role == "developer":
+                    content = f"{self._tools(message)}\n\n# The user's message is: {content}"
+                pieces.append(_USER + content + (_ASSISTANT + cue if is_cued else ""))
+        return "".join(pieces)
+
+
+class V4Prompt(DeepSeekPrompt):
+    """Tool results are part of a user's turn. With tools, all reasoning is kept."""
+
+    tool_format = DEEPSEEK_V4
+    _tools_wording = wording.V4_TOOLS
+    _default_mode = "thinking"
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        # The release of 31 July, known by its drafter's keys, moved the first wording down a level.
+        if any(key.startswith("dspark_") for key in config):
+            self._efforts = {"high": wording.EFFORT_ABSOLUTE} | dict.fromkeys(("xhigh", "max"), wording.EFFORT_BEYOND)
+        else:
+            self._efforts = dict.fromkeys(("xhigh", "max"), wording.EFFORT_ABSOLUTE)
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], thinking: bool) -> str:
+        turns = _merge_user_turns(messages)
+        keeps_all = any(turn.get("tools") for turn in turns) or variables.get("drop_thinking") is False
+        first_kept = 0 if keeps_all else _last_index(turns, ("user", "developer"))
+        pieces = [self._efforts.get(variables.get("reasoning_effort", ""), "") if thinking else ""]
+        for index, turn in enumerate(turns):
+            thinks = thinking and index >= first_kept
+            if turn["role"] == "assistant":
+                pieces.append(self._reply(turn, thinks and not (index and "task" in turns[index - 1])))
+            else:
+                start = {"system": "", "latest_reminder": "<｜latest_reminder｜>"}.get(turn["role"], _USER)
+                pieces.append(start + turn["content"] + self._tools(turn))
+            if index + 1 == len(turns):
+                is_cued = variables["add_generation_prompt"]
+            else:
+                is_cued = turns[index + 1]["role"] in ("assistant", "latest_reminder")
+            if is_cued:
+                pieces.append(_cue(turn, thinking if "task" in turn else thinks))
+        return "".join(pieces)
+
+
+def _cue(turn: Message, thinks: bool) -> str:
+    """What hands the turn to the model. A `task` asks for one of V4's short answers, such as a title."""
+    cue = _ASSISTANT + (THINK if thinks else END_THINK)
+    if (task := turn.get("task")) is None:
+        return cue if turn["role"] in ("user", "developer") else ""
+    if task not in _TASKS:
+        raise RequestError(f"A message's 'task' must be one of {', '.join(_TASKS)}.", "messages")
+    return f"{cue if task == 'action' else ''}<｜{task}｜>"
+
+
+def _merge_user_turns(messages: list[Message]) -> list[Message]:
+    turns = []
+    for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if from_user:
+            blocks = [
+                f"<tool_result>{m['content']}</tool_result>" if m["role"] == "tool" else m["content"] for m in run
+            ]
+            run = [run[-1] | {"role": "user", "content": "\n\n".join(blocks)}]
+        turns += run
+    return turns
+
+
+def _last_index(messages: list[Message], roles: tuple[str, ...]) -> int:
+    return max((index for index, message in enumerate(messages) if message["role"] in roles), default=0)
+
+
+def _developers_as_system(messages: list[Message]) -> list[Message]:
+    """To DeepSeek a developer asks the question. Before a user's turn it is what OpenAI means: a system prompt."""
+    last_user = _last_index(messages, ("user",))
+    return [
+        message | {"role": "system"} if message["role"] == "developer" and index < last_user else message
+        for index, message in enumerate(messages)
+    ]
+
+
+def _with_tools(messages: list[Message], tools: list[Any] | None) -> list[Message]:
+    if not tools:
+        return messages
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    return [messages[0] | {"tools": tools}, *messages[1:]]

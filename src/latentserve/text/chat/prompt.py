@@ -1,0 +1,217 @@
+"""From a chat request to a prompt, a grammar and a parser for the reply."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from latentserve.errors import ConfigError, RequestError
+from latentserve.sampling_params import StructuredOutputsParams
+from latentserve.text.chat.constraints import reply_grammar
+from latentserve.text.chat.conversation import Disarmer, Message, number_calls, read_messages, sort_results
+from latentserve.text.chat.deepseek_prompt import DeepSeekPrompt, V4Prompt, V32Prompt
+from latentserve.text.chat.reply import Reasoning, ReplyParser, ReplyShape
+from latentserve.text.chat.template import ChatTemplate, read_override, read_templates
+from latentserve.text.generation_config import read_model_config
+from latentserve.text.json_input import check_json
+from latentserve.text.tokenizer.markers import BREAK, DSML, END_THINK, THINK
+from latentserve.text.tokenizer.vocabulary import Tokenizer
+from latentserve.text.tools.declarations import read_tool_choice, read_tools
+from latentserve.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_format
+
+# vLLM's names. All of them mean the same two tags.
+REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "qwen3")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
+# Follows a message that is to be continued. No input holds a lone surrogate, and the space shows whether it is trimmed.
+_CUT = "\ud801 "
+
+
+@dataclass
+class ChatRequest:
+    """`messages`, `tools` and `tool_choice` are OpenAI's JSON, not yet checked."""
+
+    messages: Any
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_special_tokens: bool = False
+    chat_template: str | None = None  # Jinja source, from a trusted caller
+    max_length: int | None = None  # a prompt of far more tokens is refused before all of it is tokenised
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    token_ids: list[int]
+    grammar: str | None
+    shape: ReplyShape
+
+    def new_parser(self) -> ReplyParser:
+        return ReplyParser(self.shape)
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    renderer: ChatTemplate | DeepSeekPrompt
+    tool_format: ToolFormat
+    reasons: bool
+
+
+class Chat:
+    """One model's chat format. Safe to share between threads."""
+
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        *,
+        chat_template: str | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        overrides: dict[str, Any] | None = None,
+    ) -> None:
+        """`chat_template` is a path or Jinja source. `overrides` replace keys of config.json."""
+        for flag, name, known in [
+            ("tool-call-parser", tool_call_parser, tuple(TOOL_FORMATS)),
+            ("reasoning-parser", reasoning_parser, REASONING_PARSERS),
+        ]:
+            if name and name not in known:
+                raise ConfigError(f"Unknown --{flag} {name!r}. Leave it out, or use one of {', '.join(known)}.")
+        self._tokenizer = tokenizer
+        self._disarmer = Disarmer(tokenizer)
+        self._forced_format = TOOL_FORMATS.get(tool_call_parser or "")
+        self._forced_reasoning = bool(reasoning_parser)
+        config = read_model_config(folder, overrides)
+        self._sorts_tool_keys = config.get("model_type") == "kimi_linear"  # as its tokenizer class does
+        sources = {"default": read_override(chat_template)} if chat_template else read_templates(folder)
+        # V3.2-Exp has V3.2's model type, but V3.1's template and vocabulary.
+        built_in = _built_in_prompt(config) if not sources or (DSML in tokenizer.added and not chat_template) else None
+        if built_in:
+            self._dialects = {"default": _Dialect(built_in, self._forced_format or built_in.tool_format, True)}
+        else:
+            self._dialects = {name: self._template_dialect(source) for name, source in sources.items()}
+
+    def prepare(self, request: ChatRequest) -> ChatPrompt:
+        """Blocks for as long as tokenising takes."""
+        tools = read_tools(request.tools)
+        dialect = self._dialect(request, bool(tools))
+        # A model that never learned the format does not know when to stop, and would repeat its call.
+        untrained = bool(tools) and dialect.tool_format is HERMES and not dialect.renderer.shows_tools
+        choice = read_tool_choice(request.tool_choice, tools, request.parallel_tool_calls and not untrained)
+        messages = read_messages(request.messages, dialect.renderer.part_separator)
+        # Tools that may not be called stay in the model's own prompt, so that its cached prefix holds.
+        shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
+        text = self._render(dialect, messages, request.tools if shows_tools else None, request)
+        plain_text = text.replace(BREAK, "")
+        if request.max_length is not None:
+            self._tokenizer.check_length(plain_text, request.max_length, "messages")
+        shape = ReplyShape(
+            _reasoning(text, messages, request) if dialect.reasons else "none",
+            dialect.tool_format,
+            choice,
+            structured=request.structured_outputs is not None,
+            earlier_calls=sum(len(message.get("tool_calls", ())) for message in messages),
+        )
+        grammar = None
+        if shows_tools or shape.structured:
+            grammar = reply_grammar(shape, request.structured_outputs, self._tokenizer.markers)
+        token_ids = self._tokenizer.encode_chat(text, request.add_special_tokens)
+        return ChatPrompt(plain_text, token_ids, grammar, shape)
+
+    def _template_dialect(self, source: str) -> _Dialect:
+        form = self._forced_format or detect_tool_format(source, self._tokenizer.added)
+        reasons = self._forced_reasoning or END_THINK in self._tokenizer.added or THINK in source or END_THINK in source
+        return _Dialect(ChatTemplate(source, self._tokenizer.named, form), form, reasons)
+
+    def _dialect(self, request: ChatRequest, has_tools: bool) -> _Dialect:
+        if request.chat_template:
+            try:
+                return self._template_dialect(request.chat_template)
+            except ConfigError as error:
+                raise RequestError(str(error), "chat_template") from None
+        dialect = self._dialects.get("tool_use" if has_tools and "tool_use" in self._dialects else "default")
+        if dialect is None:
+            raise RequestError(
+                "This model has no chat template. Give one with --chat-template, or use completions.", "messages"
+            )
+        return dialect
+
+    def _render(self, dialect: _Dialect, messages: list[Message], tools: Any, request: ChatRequest) -> str:
+        """The prompt, with a BREAK in each marker that is to stay text."""
+        if dialect.tool_format.numbered:
+            number_calls(messages, dialect.tool_format)
+        else:
+            messages = sort_results(messages)
+        if tools and self._sorts_tool_keys:
+            tools = json.loads(json.dumps(tools, sort_keys=True))
+        messages = [self._disarmer.message(message) for message in messages]
+        if request.continue_final_message:
+            messages[-1]["content"] += _CUT
+        text = dialect.renderer.render(messages, self._disarmer.value(tools), self._disarmer.value(_variables(request)))
+        if not request.continue_final_message:
+            return text
+        before, cut, after = text.rpartition(_CUT[0])
+        if not cut or cut in before:
+            raise RequestError(
+                "The chat template does not show the final message once, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return before if after.startswith(" ") else before.rstrip()
+
+
+def _built_in_prompt(config: dict[str, Any]) -> DeepSeekPrompt | None:
+    if config.get("model_type") == "deepseek_v32":
+        return V32Prompt()
+    return V4Prompt(config) if config.get("model_type") == "deepseek_v4" else None
+
+
+def _variables(request: ChatRequest) -> dict[str, Any]:
+    """For the template. Each family has its own switch for thinking, and any one of them sets them all."""
+    if request.add_generation_prompt and request.continue_final_message:
+        raise RequestError(
+            "'continue_final_message' needs 'add_generation_prompt' to be false.", "continue_final_message"
+        )
+    param, given = "chat_template_kwargs", request.chat_template_kwargs or {}
+    check_json(given, param)
+    if not isinstance(given, dict) or given.keys() & _RESERVED_VARIABLES:
+        raise RequestError(f"'{param}' must be an object without {', '.join(sorted(_RESERVED_VARIABLES))}.", param)
+    variables = {key: value for key, value in given.items() if value is not None}
+    if request.reasoning_effort is not None:
+        variables["reasoning_effort"] = request.reasoning_effort
+    if (thinks := _thinking_switch(variables)) is not None:
+        mode = "thinking" if thinks else "chat"
+        variables = {"thinking": thinks, "enable_thinking": thinks, "thinking_mode": mode} | variables
+    return variables | {"add_generation_prompt": request.add_generation_prompt}
+
+
+def _thinking_switch(variables: dict[str, Any]) -> bool | None:
+    """None leaves it to the model's default."""
+    effort, mode = variables.get("reasoning_effort"), variables.get("thinking_mode")
+    if effort not in (None, *_EFFORTS):
+        raise RequestError(f"'reasoning_effort' must be one of {', '.join(_EFFORTS)}.", "reasoning_effort")
+    if mode not in (None, "thinking", "chat"):
+        raise RequestError('\'thinking_mode\' must be "thinking" or "chat".', "chat_template_kwargs")
+    if mode is not None:
+        return mode == "thinking"
+    for key in ("thinking", "enable_thinking"):
+        if key in variables:
+            if variables[key] not in (True, False):
+                raise RequestError(f"'{key}' must be true or false.", "chat_template_kwargs")
+            return bool(variables[key])
+    return None if effort is None else effort != "none"
+
+
+def _reasoning(prompt: str, messages: list[Message], request: ChatRequest) -> Reasoning:
+    """Where the prompt leaves the model."""
+    if request.continue_final_message:
+        final = messages[-1]["content"]
+        if final.strip():
+            return "open" if final.rfind(THINK) > final.rfind(END_THINK) else "none"
+    end = prompt.rstrip()
+    return "open" if end.endswith(THINK) else "none" if end.endswith(END_THINK) else "optional"

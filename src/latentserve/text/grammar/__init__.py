@@ -1,0 +1,1 @@
+"""Internal. Writing and enforcing grammars, through llguidance."""

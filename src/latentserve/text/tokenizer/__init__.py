@@ -1,0 +1,1 @@
+"""Internal. Text to tokens and back."""

@@ -1,0 +1,1 @@
+"""Internal. Tool declarations, and each family's format for calls."""
