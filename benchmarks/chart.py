@@ -1,4 +1,4 @@
-"""Init the README's chart from the lines that `workloads.py` printed for both engines: a file for each model.
+"""Draw the README's chart from the lines that `workloads.py` printed for both engines: a file for each model.
 
 python benchmarks/chart.py benchmarks/*.jsonl > docs/speed.svg
 """

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from latentserve.cli import flags
 from latentserve.errors import ConfigError
@@ -17,12 +17,18 @@ if TYPE_CHECKING:
 
 NEW_TOKENS = 256
 LEAD_IN = 8  # a decode figure is the difference of two runs, so that the prompt's time drops out
+GREEDY: dict[str, Any] = {"temperature": 0}
+SAMPLED = {"temperature": 0.7, "top_p": 0.95, "top_k": 40}
 # name: (requests, prompt tokens)
 WORKLOADS = {
     "decode-1": (1, 128),
+    "sampled-1": (1, 128),
+    "decode-4": (4, 1024),
     "decode-8": (8, 1024),
+    "decode-32": (32, 1024),
     "decode-1-at-32k": (1, 32768),
     "prefill-512": (1, 512),
+    "prefill-2k": (1, 2048),
     "prefill-32k": (1, 32768),
     "chat-16": (16, 1024),
     "chat-64": (64, 1024),
@@ -71,14 +77,16 @@ class Bench:
 
     def row(self, workload: str) -> str:
         requests, prompt = WORKLOADS[workload]
-        kind = workload.partition("-")[0]
+        kind, sampling = workload.partition("-")[0], GREEDY
+        if kind == "sampled":
+            kind, sampling = "decode", SAMPLED
         new = {"decode": NEW_TOKENS + LEAD_IN, "prefill": 1, "chat": NEW_TOKENS}[kind]
         if prompt + new > self.llm._core.info.max_model_len:
             return f"skipped: it needs a max_model_len of {prompt + new}"
-        seconds = self._best(requests, prompt, new)
+        seconds = self._best(requests, prompt, new, sampling)
         figure: Callable[[float], float]
         if kind == "decode":
-            seconds -= self._best(requests, prompt, LEAD_IN)
+            seconds -= self._best(requests, prompt, LEAD_IN, sampling)
             floor, unit, figure = self._decode_floor(requests, prompt), "ms a step", lambda s: s / NEW_TOKENS * 1e3
         elif kind == "prefill":
             floor, unit, figure = self._prompt_floor(requests, prompt), "ms", lambda s: s * 1e3
@@ -87,10 +95,10 @@ class Bench:
             unit, figure = "tokens/s", lambda s: requests * NEW_TOKENS / s
         return f"{figure(seconds):10.2f} {figure(floor):10.2f} {unit:10} {floor / seconds:5.0%}"
 
-    def _best(self, requests: int, prompt: int, new: int) -> float:
+    def _best(self, requests: int, prompt: int, new: int, sampling: dict[str, Any]) -> float:
         from latentserve.sampling_params import SamplingParams
 
-        params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        params = SamplingParams(max_tokens=new, ignore_eos=True, detokenize=False, **sampling)
         vocabulary, times = range(self.llm._core.info.vocab_size), []
         for _ in range(self.repeats):
             prompts = [{"prompt_token_ids": random.choices(vocabulary, k=prompt)} for _ in range(requests)]
