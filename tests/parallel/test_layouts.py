@@ -170,7 +170,8 @@ def test_replicas_are_told_to_choose_the_same_graph():
         run(llm, [[1] * 17, [2] * 3, [3] * 2], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (3, 1, 2)])
         plans = [[order.plan for order in orders if order.plan] for orders in llm._core._cluster.orders]
     assert [[plan.tokens for plan in own] for own in plans] == [[19, 2, 1], [3, 0, 0]]
-    assert [[plan.peer_tokens for plan in own] for own in plans] == [[2**30, 2, 1]] * 2
+    assert [[plan.peer_tokens for plan in own] for own in plans] == [[19, 2, 1]] * 2
+    assert [[plan.peer_has_prefill for plan in own] for own in plans] == [[True, False, False]] * 2
 
 
 def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):

@@ -9,8 +9,7 @@ import torch
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
 from latentserve.protocol.control import EngineInfo
-from latentserve.protocol.step import Capacity, Plan, StepResult
-from latentserve.runner.sampler import Masks
+from latentserve.protocol.step import Capacity, Masks, Plan, StepResult
 from latentserve.runner.startup.start import start_runner
 
 

@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How the next token is drawn. Every value is checked and resolved."""
+    """How the next token is sampled. Every value is checked and resolved."""
 
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
@@ -19,7 +19,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0  # 0 <= seed < 2**63. The noise depends on the seed and the position alone.
-    min_tokens: int = 0  # until then, the stop ids cannot be drawn
+    min_tokens: int = 0  # until then, the stop ids cannot be sampled
     stop_ids: tuple[int, ...] = ()  # the request's own, and the model's unless it ignores them
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None

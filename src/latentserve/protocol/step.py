@@ -7,15 +7,19 @@ from latentserve.protocol.request import Sampling, TokenLogprobs
 
 # Up to this many new tokens, a sequence takes the decode kernels, which need no sizes from the host.
 DECODE_SPAN = 16
-# Stands for the token that the previous step drew in this slot, which the host has not yet read. `LAST_SAMPLED - n`
+# Stands for the token that the previous step sampled in this slot, which the host has not yet read. `LAST_SAMPLED - n`
 # stands for the n-th draft that the step proposed after it.
 LAST_SAMPLED = -1
-MOST_VERIFIED = 256  # drafts never take the rows that a step draws from past this
+MOST_VERIFIED = 256  # drafts never take a step past this many rows of logits
+
+# Grammar masks, by slot: a bit for each token (the lowest bit of a byte first), set where it is allowed. With drafts,
+# the masks of the slot's rows follow one another.
+Masks = dict[int, bytes]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """Snapshots are stored like slots, and numbered after them."""
+    """The size of the KV cache. Snapshots are stored like slots, and numbered after them."""
 
     page_size: int
     pages: int
@@ -24,7 +28,7 @@ class Capacity:
     has_slot_state: bool = False  # if so, a prefix can be reused only up to a snapshot
     host_pages: int = 0
     host_snapshots: int = 0
-    staged_pages: int = 0  # how many move to or from the host in one piece
+    staged_pages: int = 0  # how many one staging buffer takes to or from the host
 
 
 class Cut(NamedTuple):
@@ -82,18 +86,22 @@ class Work:
     start: int  # if the previous step is still verifying drafts, as if it accepted them all
     token_ids: list[int]
     samples: bool  # whether a new token follows the last of them
-    targets: list[int] | None = None  # prompt tokens to score, the first of them at position start + 1
-    drafts: int = 0  # how many of the last tokens are guesses
+    targets: list[int] | None = None  # prompt tokens whose logprobs are wanted, from position start + 1
+    drafts: int = 0  # how many of the last tokens are drafts
     proposals: int = 0  # how many drafts the drafter is to make for the next step
-    following: int = 0  # the next token, if none is drawn; only a drafter needs it
+    following: int = 0  # the next token, if none is sampled; only a drafter needs it
 
 
 @dataclass(slots=True)
 class Plan:
+    """One step of one replica."""
+
     work: list[Work]
     admissions: list[Admission] = field(default_factory=list)
     orders: CacheOrders = field(default_factory=CacheOrders)
-    peer_tokens: int = 0  # the most tokens in the step of any replica that must choose the same graph
+    # Replicas that exchange tokens run their collectives together, so all must replay the same CUDA graph, or none.
+    peer_tokens: int = 0  # the most tokens that any of them has in this step
+    peer_has_prefill: bool = False  # whether any of them has a prefill span, which no decode graph can run
 
     @property
     def tokens(self) -> int:

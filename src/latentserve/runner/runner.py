@@ -13,13 +13,13 @@ from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device, use_kernels
-from latentserve.protocol.step import MOST_VERIFIED, Capacity, Plan, StepResult, Work
+from latentserve.protocol.step import MOST_VERIFIED, Capacity, Masks, Plan, StepResult, Work
 from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load, padding
 from latentserve.runner.inputs import Outline, SampleRows, Shape, StepInputs, unpack
 from latentserve.runner.logprobs import PendingLogprobs, to_host
 from latentserve.runner.offload import HostMemory
 from latentserve.runner.piecewise import SIZES, PiecewiseGraph, capture_piecewise
-from latentserve.runner.sampler import Masks, Sampler
+from latentserve.runner.sampler import Sampler
 
 # Prompt logits are made this many rows at a time, so that a long prompt needs no more memory than a short one.
 SCORED_ROWS = 256
@@ -102,7 +102,8 @@ class Runner:
     def forward(self, plan: Plan) -> None:
         with self._computing():
             self._prepare(plan)
-            step = load(StepInputs(plan.work, plan.orders.cuts), self.graphs, self.device, plan.peer_tokens)
+            graphs = [] if plan.peer_has_prefill else self.graphs
+            step = load(StepInputs(plan.work, plan.orders.cuts), graphs, self.device, plan.peer_tokens)
             hidden = self._run(step)
             if self.host:
                 self.host.land()

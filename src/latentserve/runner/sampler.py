@@ -9,11 +9,8 @@ from torch import Tensor
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.reference import IN_PROMPT, SETTINGS, SamplerState, find_cutoffs, penalise, sample_tokens
 from latentserve.protocol.request import Sampling
-from latentserve.protocol.step import Admission, Work
+from latentserve.protocol.step import Admission, Masks, Work
 
-# By slot, a bit for each token (the lowest bit of a byte first), set where it is allowed. With drafts, the masks of the
-# slot's rows follow one another.
-Masks = dict[int, bytes]
 _LARGEST_SETTING = 1e30  # times a logit or its noise, still finite in float32
 
 

@@ -14,13 +14,12 @@ from latentserve.models.drafters import Drafter
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.drafts import Frontier, accept
-from latentserve.protocol.step import StepResult, Work
+from latentserve.protocol.step import Masks, StepResult, Work
 from latentserve.runner.graphs import Loaded
 from latentserve.runner.inputs import SampleRows, Shape
 from latentserve.runner.logprobs import to_host
 from latentserve.runner.proposer import Proposer, Verified, resume_step
 from latentserve.runner.runner import PendingResult, Runner
-from latentserve.runner.sampler import Masks
 from latentserve.runner.verifier import Verifier
 
 Run = tuple[int, int, int, int]  # as `accept` takes them

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.reference import penalise, sample_tokens
-from latentserve.protocol.step import Work
-from latentserve.runner.sampler import Masks, Needs, Sampler
+from latentserve.protocol.step import Masks, Work
+from latentserve.runner.sampler import Needs, Sampler
 
 
 class Verifier(Sampler):

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 # A cached prefix may draw a request to a replica that has this many more than the emptiest, or a quarter more.
 # Without a limit, one system prompt would send every request to the replica that saw it first.
 PREFIX_PULL = 4
-_NO_GRAPH = 2**30
 
 
 def start_parallel_core(options: EngineOptions) -> "ParallelCore":
@@ -76,8 +75,9 @@ class ParallelCore:
         steps = [replica.schedule(busy) for replica in self.replicas]
         plans = [step and step.plan for step in steps]
         if self._layout.exchanges_tokens and any(plans):
-            most = max(_NO_GRAPH if plan.has_prefill else plan.tokens for plan in plans if plan)
-            plans = [replace(plan or Plan([]), peer_tokens=most) for plan in plans]
+            most = max(plan.tokens for plan in plans if plan)
+            prefill = any(plan.has_prefill for plan in plans if plan)
+            plans = [replace(plan or Plan([]), peer_tokens=most, peer_has_prefill=prefill) for plan in plans]
         for replica, plan in zip(self.replicas, plans, strict=True):
             if plan:
                 replica.executor.forward(plan)

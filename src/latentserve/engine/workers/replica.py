@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from latentserve.engine.workers.cluster import Cluster
 from latentserve.engine.workers.messages import Order, Ready, Reply
 from latentserve.parallel.layout import Layout
-from latentserve.protocol.step import Plan, StepResult
-from latentserve.runner.sampler import Masks
+from latentserve.protocol.step import Masks, Plan, StepResult
 
 
 @dataclass
