@@ -21,7 +21,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import tokenizers
 import uvloop
 
 HOST = "127.0.0.1"
@@ -36,13 +35,14 @@ def write_model(source: Path, folder: Path) -> int:
     config = json.loads((source / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config))
     size = config.get("text_config", config)["vocab_size"]
-    pieces = dict.fromkeys(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))
+    pieces = dict.fromkeys(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))  # byte-level BPE's bytes
     while len(pieces) < size:
         pieces["Ġ" + "".join(random.choices("etaoinshrdlucmfwyp", k=random.randint(2, 8)))] = None
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    # As JSON, which every version of tokenizers reads; their classes differ.
+    model = {"type": "BPE", "vocab": {piece: i for i, piece in enumerate(pieces)}, "merges": []}
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {"version": "1.0", "model": model, "pre_tokenizer": step, "decoder": step}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return size
 
 

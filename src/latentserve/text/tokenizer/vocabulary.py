@@ -1,6 +1,7 @@
 """Text to token ids and back, from `tokenizer.json` or Kimi's `tiktoken.model`."""
 
 import base64
+import copy
 import json
 import re
 from abc import ABC, abstractmethod
@@ -125,6 +126,23 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
+# Both versions of the library are in use: a plain install takes 1.x, and transformers requires 0.x.
+_V1 = hasattr(tokenizers.Tokenizer, "compile")
+
+
+def _compile(spec: Any) -> tuple[Any, dict[int, tokenizers.AddedToken]]:
+    """What encodes and decodes, without the file's truncation and padding, and its added tokens by id."""
+    if _V1:
+        spec.truncation = spec.padding = None
+        return (compiled := spec.compile()), compiled.added_tokens
+    spec.no_truncation()
+    spec.no_padding()
+    return spec, spec.get_added_tokens_decoder()
+
+
+def _ids(compiled: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    encode = compiled.encode_batch if _V1 else compiled.encode_batch_fast  # in 0.x, only batches release the GIL
+    return encode([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class _JsonTokenizer(Tokenizer):
@@ -133,50 +151,50 @@ class _JsonTokenizer(Tokenizer):
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         source = read_text(path)
         try:
-            inner = tokenizers.Tokenizer.from_str(source)
+            spec = tokenizers.Tokenizer.from_str(source)
+            inner, entries = _compile(spec)
         except Exception as error:  # the library has no narrower type
-            raise ConfigError(f"{path} is not a tokenizer file ({error}). Download it again.") from None
-        inner.no_truncation()
-        inner.no_padding()
+            advice = "Download it again" if _V1 else "Download it again or, if tokenizers 1 saved it, install that"
+            raise ConfigError(f"{path} is not a tokenizer file ({error}). {advice}.") from None
         named = _named_tokens(config)
-        known = {token.content for token in inner.get_added_tokens_decoder().values()}
+        known = {token.content for token in entries.values()}
         listed = dict(entry for _, entry in sorted(_listed_tokens(config).items()))
         listed |= dict.fromkeys(named.values(), True)
-        inner.add_tokens(
-            [tokenizers.AddedToken(text, special=flag) for text, flag in listed.items() if text not in known]
-        )
-        entries = inner.get_added_tokens_decoder()
+        if spec.add_tokens([tokenizers.AddedToken(text, special=listed[text]) for text in listed if text not in known]):
+            inner, entries = _compile(spec)
         added = {entry.content: token for token, entry in entries.items()}
         special_ids = {token for token, entry in entries.items() if entry.special or entry.content in named.values()}
         size = max(inner.get_vocab_size(with_added_tokens=False), max(entries, default=-1) + 1)
         super().__init__(size, added, special_ids, named)
-        self._inner = inner
-        self._decoder = inner.decoder
-        steps = inner.decoder.__getstate__() if inner.decoder else b""
+        self._spec, self._inner = spec, inner
+        steps = spec.decoder.__getstate__() if spec.decoder else b""
         self._byte_level, self._byte_fallback = b'"ByteLevel"' in steps, b'"ByteFallback"' in steps
         self._known_bytes: dict[int, bytes] = {}
-        probe = inner.encode("a")
-        content = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe.ids)]
-        self._before, self._after = probe.ids[: content[0]], probe.ids[content[-1] + 1 :]
+        self._word, wrapped = _ids(inner, "a"), _ids(inner, "a", add_special_tokens=True)
+        start = wrapped.index(self._word[0]) if self._word else len(wrapped)
+        self._before, self._after = wrapped[:start], wrapped[start + len(self._word) :]
 
     @cached_property
-    def _ordinary(self) -> tokenizers.Tokenizer:
+    def _ordinary(self) -> Any:
         """The same vocabulary without its added tokens, for text in the middle of a prompt."""
-        ordinary = tokenizers.Tokenizer(self._inner.model)
-        ordinary.normalizer = self._inner.normalizer
-        ordinary.pre_tokenizer = splitter = self._inner.pre_tokenizer
-        if isinstance(splitter, tokenizers.pre_tokenizers.Metaspace) and splitter.prepend_scheme == "first":
-            ordinary.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(splitter.replacement, "never", splitter.split)
-        return ordinary
+        spec: Any = tokenizers.Tokenizer(self._spec.model)
+        spec.normalizer, spec.pre_tokenizer = self._spec.normalizer, self._spec.pre_tokenizer
+        # SentencePiece's step may put a space before the first word of the prompt, which this is not.
+        step, scheme = ("piece_normalizer", "prepend") if _V1 else ("pre_tokenizer", "prepend_scheme")
+        if getattr(spacer := copy.deepcopy(getattr(self._spec, step)), scheme, None) == "first":
+            setattr(spacer, scheme, "never")
+        setattr(spec, step, spacer)
+        return _compile(spec)[0]
 
-    # Only the library's batch methods release the GIL.
     def _encode(self, text: str) -> list[int]:
-        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return _ids(self._inner, text)
 
     def _encode_ordinary(self, text: str) -> list[int]:
-        return self._ordinary.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return _ids(self._ordinary, text)
 
     def _decode(self, ids: list[int]) -> str:
+        if _V1:
+            return self._inner.decode(ids, skip_special_tokens=False)
         return self._inner.decode_batch([ids], skip_special_tokens=False)[0]
 
     def _wrap(self, ids: list[int]) -> list[int]:
@@ -184,10 +202,11 @@ class _JsonTokenizer(Tokenizer):
 
     def _bytes(self, token: int) -> bytes:
         if token not in self._known_bytes:
-            self._known_bytes[token] = self._piece_bytes(self._inner.id_to_token(token) or "")
+            self._known_bytes[token] = self._piece_bytes(token)
         return self._known_bytes[token]
 
-    def _piece_bytes(self, piece: str) -> bytes:
+    def _piece_bytes(self, token: int) -> bytes:
+        piece = self._inner.id_to_token(token) or ""
         if not piece or piece in self.controls:
             return piece.encode()
         if self._byte_level:
@@ -198,7 +217,7 @@ class _JsonTokenizer(Tokenizer):
         if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         # Decoders strip the space before the first word, so another word goes first.
-        return (self._decoder.decode(["a", piece])[1:] if self._decoder else " " + piece).encode()
+        return self._decode([*self._word, token]).removeprefix(self._decode(self._word)).encode()
 
 
 _NOT_HAN = r"&&[^\p{Han}]"
