@@ -13,11 +13,11 @@ from unittest import mock
 
 from latentserve import LLM, SamplingParams
 from latentserve.engine.collector import rare_collections
+from latentserve.options import EngineOptions
 from latentserve.protocol.request import CoreRequest
 from latentserve.protocol.step import Capacity, StepResult
 from latentserve.runner.inputs import StepInputs
 from latentserve.runner.runner import PendingResult
-from latentserve.scheduler.kv.manager import CacheManager
 from latentserve.scheduler.scheduler import Scheduler
 
 SEQUENCES, PROMPT, STEPS, PAGE = 256, 1024, 256, 64
@@ -40,9 +40,7 @@ def step_without_device(scheduler: Scheduler) -> float:
 def scheduling_seconds(waiting: int, cached_prompts: int) -> float:
     """The cached prompts fill the cache, so that a new page evicts one of theirs."""
     pages = max(cached_prompts * PROMPT, SEQUENCES * (PROMPT + 2 * STEPS)) // PAGE
-    scheduler = Scheduler(
-        CacheManager(Capacity(PAGE, pages, SEQUENCES), True), SEQUENCES * PROMPT, overlap_scheduling=False
-    )
+    scheduler = Scheduler(Capacity(PAGE, pages, SEQUENCES), SEQUENCES * PROMPT, False, EngineOptions())
     for id in range(cached_prompts):
         scheduler.add(CoreRequest(id, random_prompt(), 1))
         step_without_device(scheduler)
@@ -54,7 +52,7 @@ def scheduling_seconds(waiting: int, cached_prompts: int) -> float:
 
 def time_step_loop(folder: str) -> None:
     """The host is hidden as long as it has to wait for the device in every step."""
-    spans: list[tuple[float, float]] = []  # of each wait for a step in which every sequence drew
+    spans: list[tuple[float, float]] = []  # of each wait for a step in which every sequence sampled
     wait = PendingResult.wait
 
     def timed_wait(pending: PendingResult) -> StepResult:

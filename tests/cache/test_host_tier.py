@@ -12,7 +12,7 @@ from latentserve.options import EngineOptions
 from latentserve.protocol.request import CoreRequest
 from latentserve.protocol.step import LAST_SAMPLED, Capacity, StepResult
 from latentserve.runner import offload as host_memory
-from latentserve.scheduler.choice import new_scheduler
+from latentserve.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import random_prompts
 from tests.support.tiny import assert_same, run, tiny_llm
 
@@ -124,10 +124,10 @@ class Device:
         self.slots[work.slot] = context
         if work.samples:
             first = len(context) - work.drafts
-            drawn = [next_token(context[:first])]
-            while len(drawn) <= work.drafts and drawn[-1] == context[first + len(drawn) - 1]:
-                drawn.append(next_token(context[: first + len(drawn)]))
-            result.token_ids[work.slot], self.last[work.slot] = drawn, (drawn[-1], first + len(drawn) - 1)
+            sampled = [next_token(context[:first])]
+            while len(sampled) <= work.drafts and sampled[-1] == context[first + len(sampled) - 1]:
+                sampled.append(next_token(context[: first + len(sampled)]))
+            result.token_ids[work.slot], self.last[work.slot] = sampled, (sampled[-1], first + len(sampled) - 1)
 
 
 def next_token(context):
@@ -176,7 +176,7 @@ def test_a_snapshot_that_is_replaced_before_it_is_written_does_not_reach_the_hos
 
 def check_outputs(capacity, requests, budget, overlap_scheduling, drafts):
     config = {"method": "ngram", "num_speculative_tokens": drafts, "back_off": False} if drafts else None
-    scheduler = new_scheduler(capacity, budget, overlap_scheduling, EngineOptions(speculative_config=config))
+    scheduler = Scheduler(capacity, budget, overlap_scheduling, EngineOptions(speculative_config=config))
     device, in_flight, outputs, expected = Device(capacity), [], {}, {}
 
     def step():

@@ -1,6 +1,8 @@
 """The scheduler and the cache manager, run against a device that stores tokens in place of activations."""
 
 import random
+import subprocess
+import sys
 import time
 from collections import deque
 from unittest import mock
@@ -8,9 +10,9 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from latentserve.options import EngineOptions
 from latentserve.protocol.request import CoreRequest, Sampling
 from latentserve.protocol.step import LAST_SAMPLED, Capacity, StepResult
-from latentserve.scheduler.kv.manager import CacheManager
 from latentserve.scheduler.scheduler import Scheduler
 
 PAGE, STOP, DECODE_SPAN = 4, 0, 2
@@ -74,8 +76,9 @@ def expected_output(request):
 )
 def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshots, budget, flight, caching):
     rng, (depth, overlap_scheduling), stateful = random.Random(seed), flight, snapshots is not None
-    cache = CacheManager(Capacity(PAGE, pages, slots, snapshots or 0, stateful), caching)
-    scheduler, device, in_flight = Scheduler(cache, budget, overlap_scheduling), Device(stateful), deque()
+    capacity = Capacity(PAGE, pages, slots, snapshots or 0, stateful)
+    scheduler = Scheduler(capacity, budget, overlap_scheduling, EngineOptions(enable_prefix_caching=caching))
+    cache, device, in_flight = scheduler.cache, Device(stateful), deque()
     stems = [rng.choices(range(7), k=16) for _ in range(2)]
     requests = [
         CoreRequest(
@@ -118,7 +121,7 @@ def cached_tokens(scheduler, device, prompt, salt=None):
 
 
 def test_a_hit_needs_the_same_prefix_and_salt_and_leaves_the_last_token():
-    engine, prompt = (Scheduler(CacheManager(Capacity(PAGE, 32, 1), True), 64, False), Device(False)), list(range(12))
+    engine, prompt = (Scheduler(Capacity(PAGE, 32, 1), 64, False, EngineOptions()), Device(False)), list(range(12))
     assert cached_tokens(*engine, prompt) == 0
     assert cached_tokens(*engine, prompt) == 8
     assert cached_tokens(*engine, [*prompt, 1]) == 12
@@ -128,7 +131,7 @@ def test_a_hit_needs_the_same_prefix_and_salt_and_leaves_the_last_token():
 
 def test_a_step_costs_no_more_with_a_long_queue_and_many_cached_pages():
     def seconds(others):
-        scheduler, device = Scheduler(CacheManager(Capacity(PAGE, others + 999, 4), True), 64, False), Device(False)
+        scheduler, device = Scheduler(Capacity(PAGE, others + 999, 4), 64, False, EngineOptions()), Device(False)
         for id in range(others):
             cached_tokens(scheduler, device, [id] * 5)
         for id in range(others + 4):
@@ -139,3 +142,8 @@ def test_a_step_costs_no_more_with_a_long_queue_and_many_cached_pages():
         return time.process_time() - begun
 
     assert seconds(10_000) < 5 * seconds(0) + 0.05
+
+
+def test_the_scheduler_and_the_protocol_import_no_torch():
+    program = "import sys, latentserve.scheduler.scheduler; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

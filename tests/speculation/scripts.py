@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import torch
 
 from latentserve.runner.proposer import Proposer
-from latentserve.scheduler.speculation import SpeculativeScheduler
+from latentserve.scheduler.drafts import DraftPolicy
+from latentserve.scheduler.scheduler import Scheduler
 from tests.support.tiny import VOCAB, tiny_folder
 
 
@@ -21,7 +22,7 @@ class Scripts:
         self.by_seed = {}
         self.verdicts = []  # of each verified span: its true start, its drafts, and how many were accepted
         self.first_logits = {}  # the drafter's own, for the first draft after a step, by seed and position
-        choose, new_sequence, finish = Proposer._choose, SpeculativeScheduler._new_sequence, SpeculativeScheduler.finish
+        choose, add, finish = Proposer._choose, DraftPolicy.add, Scheduler.finish
 
         def scripted_choice(proposer, logits, slots, positions):
             choose(proposer, logits, slots, positions)
@@ -30,11 +31,11 @@ class Scripts:
                 self.first_logits |= dict(zip(places, logits, strict=True))
             return slots.new_tensor([self.by_seed[seed][position + 1] for seed, position in places])
 
-        def scripted_sequence(scheduler, request):
-            sequence, script = new_sequence(scheduler, request), self.by_seed[request.sampling.seed]
-            if sequence.lookup:
-                sequence.lookup = SimpleNamespace(guess=lambda count: script[len(sequence.tokens) :][:count])
-            return sequence
+        def scripted_add(policy, sequence):
+            add(policy, sequence)
+            state, script = policy._states[sequence.request.id], self.by_seed[sequence.request.sampling.seed]
+            if state.lookup:
+                state.lookup = SimpleNamespace(guess=lambda count: script[len(sequence.tokens) :][:count])
 
         def noted_finish(scheduler, step, result):
             for work, sequence in zip(step.plan.work, step.sequences, strict=True):
@@ -43,8 +44,8 @@ class Scripts:
             return finish(scheduler, step, result)
 
         monkeypatch.setattr(Proposer, "_choose", scripted_choice)
-        monkeypatch.setattr(SpeculativeScheduler, "_new_sequence", scripted_sequence)
-        monkeypatch.setattr(SpeculativeScheduler, "finish", noted_finish)
+        monkeypatch.setattr(DraftPolicy, "add", scripted_add)
+        monkeypatch.setattr(Scheduler, "finish", noted_finish)
 
     def add(self, seed, plain, right, vocab=VOCAB):
         """Drafts that follow the result `plain`, but for a wrong one after every `right` right ones."""

@@ -8,7 +8,7 @@ from latentserve import SamplingParams
 from latentserve.errors import ConfigError
 from latentserve.options import EngineOptions
 from latentserve.runner.proposer import Proposer
-from latentserve.scheduler.lookup import Lookup
+from latentserve.scheduler.drafts import NgramLookup
 from tests.speculation.scripts import speculative
 from tests.support.checkpoints import SMALL, Checkpoint, generate, random_oracle, random_prompts
 from tests.support.tiny import assert_same, run, tiny_folder, tiny_llm
@@ -103,7 +103,7 @@ def test_ngram_follows_a_repeating_output(overlap_scheduling):
     ],
 )
 def test_lookup(tokens, expected):
-    assert Lookup(tokens, 2, 4).guess(3) == expected
+    assert NgramLookup(tokens, 2, 4).guess(3) == expected
 
 
 def test_backing_off_and_trying_again(scripts):

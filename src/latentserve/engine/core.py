@@ -9,8 +9,7 @@ from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
 from latentserve.protocol.control import EngineInfo, EngineStats
 from latentserve.protocol.request import CoreRequest, Update
-from latentserve.scheduler.choice import new_scheduler
-from latentserve.scheduler.scheduler import Step
+from latentserve.scheduler.scheduler import Scheduler, Step
 
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
 
@@ -51,7 +50,7 @@ class EngineCore:
     def __init__(self, executor: Executor, options: EngineOptions) -> None:
         self.info = executor.info
         self.executor = executor
-        self.scheduler = new_scheduler(executor.capacity, executor.token_budget, executor.overlap_scheduling, options)
+        self.scheduler = Scheduler(executor.capacity, executor.token_budget, executor.overlap_scheduling, options)
         self.grammars = Grammars(self.info, options)
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._updates: list[Update] = []

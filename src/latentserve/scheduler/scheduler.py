@@ -1,17 +1,20 @@
 """Which tokens run next.
 
 There are no prefill and decode phases: under one token budget, each sequence's computed length catches up with its
-length. Older sequences go first and the youngest is preempted, so the oldest always finishes.
+length. Sequences run in the order of their admission and the last is preempted, so the first always finishes.
 """
 
 from collections import OrderedDict
 from dataclasses import replace
 from typing import NamedTuple
 
+from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineStats
 from latentserve.protocol.request import CoreRequest, Update
-from latentserve.protocol.step import LAST_SAMPLED, Admission, Plan, StepResult, Work
-from latentserve.scheduler.kv.manager import CacheManager
+from latentserve.protocol.step import LAST_SAMPLED, Admission, Capacity, Plan, StepResult, Work
+from latentserve.scheduler.drafts import DraftPolicy
+from latentserve.scheduler.kv.manager import KVCacheManager
+from latentserve.scheduler.kv.tiers import HostTier
 from latentserve.scheduler.sequence import Sequence
 
 
@@ -20,43 +23,71 @@ class Step(NamedTuple):
     sequences: list[Sequence]  # one for each of `plan.work`
 
 
-class Scheduler:
-    def __init__(self, cache: CacheManager, token_budget: int, overlap_scheduling: bool, stages: int = 1) -> None:
-        """With `overlap_scheduling`, a sequence is scheduled again while its last token is still being drawn.
+class FcfsQueue:
+    """The order in which waiting sequences are admitted: first come, first served."""
 
-        The sequences are spread over `stages` steps, so that every stage of a pipeline has one to work on.
-        """
-        self.cache = cache
-        self._token_budget = token_budget
-        self._runs_ahead = overlap_scheduling
-        self._stages = stages
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, Sequence] = {}  # oldest first
+    def __init__(self) -> None:
+        self._sequences: OrderedDict[int, Sequence] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def add(self, sequence: Sequence, preempted: bool = False) -> None:
+        self._sequences[sequence.request.id] = sequence
+        self._sequences.move_to_end(sequence.request.id, last=not preempted)
+
+    def peek(self) -> Sequence:
+        return next(iter(self._sequences.values()))
+
+    def remove(self, id: int) -> Sequence | None:
+        return self._sequences.pop(id, None)
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, token_budget: int, overlap_scheduling: bool, options: EngineOptions) -> None:
+        """With `overlap_scheduling`, a sequence is scheduled again while its last token is still being sampled."""
+        tiers = [HostTier(capacity)] if capacity.host_pages else []
+        self.cache = KVCacheManager(capacity, options.enable_prefix_caching, tiers)
+        self._drafts = DraftPolicy(options.speculation, self.cache) if options.speculation else None
+        self._waiting = FcfsQueue()
+        self._running: dict[int, Sequence] = {}  # in the order of admission
+        self._token_budget, self._overlap_scheduling = token_budget, overlap_scheduling
+        self._stages = options.pipeline_parallel_size
         self._counts = EngineStats()
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
     def add(self, request: CoreRequest) -> None:
-        self._waiting[request.id] = self._new_sequence(request)
+        sequence = self._new_sequence(request)
+        self._waiting.add(sequence)
+        if self._drafts:
+            self._drafts.add(sequence)
 
     def cached_tokens(self, request: CoreRequest) -> int:
         """The prefix hit that the request would have now."""
         sequence = self._new_sequence(request)
-        return self.cache.cached_length(sequence.keys, sequence.reusable)
+        return self.cache.cached_len(sequence.keys, sequence.reusable)
 
     def remove(self, id: int) -> None:
         """End a sequence. What steps in flight compute for it is dropped."""
-        sequence = self._running.pop(id, None) or self._waiting.pop(id, None)
-        if sequence is not None:
+        if sequence := self._running.pop(id, None) or self._waiting.remove(id):
             sequence.finished = True
             self._release(sequence)
+            if self._drafts:
+                self._drafts.remove(id)
 
     def schedule(self) -> Step | None:
-        step = Step(Plan([]), [])
-        self._fill(step)
+        step, preemptions = Step(Plan([]), []), self._counts.preemptions
+        # The sequences are spread over as many steps as a pipeline has stages, so that each has one to work on.
+        most = -(-min(len(self), self.cache.slots) // self._stages)
+        budget = self._continue_running(step, self._token_budget, most)
+        if self._counts.preemptions == preemptions:
+            budget = self._admit_waiting(step, budget, most)
         if not step.sequences:
             return None
+        if self._drafts:
+            self._drafts.extend_step(zip(step.plan.work, step.sequences, strict=True), budget, len(self._running))
         for sequence in step.sequences:
             assert sequence.lease is not None
             self.cache.commit(sequence.lease, sequence.computed)
@@ -70,14 +101,23 @@ class Scheduler:
             if sequence.finished:
                 continue
             if work.targets:
-                sequence.prompt_logprobs[work.start : work.start + len(work.targets)] = result.prompt_logprobs[
-                    work.slot
-                ]
-            if work.samples:
-                sequence.pending -= 1
-                updates.append(sequence.extend(result.token_ids[work.slot], result.logprobs.get(work.slot)))
-                if updates[-1].finish_reason:
-                    self.remove(sequence.request.id)
+                positions = slice(work.start, work.start + len(work.targets))
+                sequence.prompt_logprobs[positions] = result.prompt_logprobs[work.slot]
+            if not work.samples:
+                continue
+            token_ids = result.token_ids[work.slot]
+            sequence.pending -= 1 + work.drafts
+            if self._drafts:
+                accepted = len(token_ids) - 1
+                sequence.computed -= work.drafts - accepted
+                sequence.drafts = result.drafts.get(work.slot, [])
+                self._drafts.record(sequence, work.drafts, accepted)
+                self._counts.drafts += work.drafts > 0
+                self._counts.draft_tokens += work.drafts
+                self._counts.accepted_draft_tokens += accepted
+            updates.append(sequence.extend(token_ids, result.logprobs.get(work.slot)))
+            if updates[-1].finish_reason:
+                self.remove(sequence.request.id)
         return updates
 
     def stats(self) -> EngineStats:
@@ -85,42 +125,37 @@ class Scheduler:
         return replace(self._counts, running=running, waiting=waiting, cache_usage=self.cache.usage)
 
     def _new_sequence(self, request: CoreRequest) -> Sequence:
-        return Sequence(request, self.cache.page_size)
-
-    def _fill(self, step: Step) -> int:
-        """Returns what is left of the token budget."""
-        preemptions = self._counts.preemptions
-        most = -(-min(len(self), self.cache.slots) // self._stages)
-        budget = self._continue_running(step, self._token_budget, most)
-        return self._admit_waiting(step, budget, most) if self._counts.preemptions == preemptions else budget
+        return Sequence(request, self.cache.page_size, self._drafts.lookahead if self._drafts else 0)
 
     def _continue_running(self, step: Step, budget: int, most: int) -> int:
+        """Returns what is left of the token budget, as `_admit_waiting` does."""
         for sequence in list(self._running.values()):
-            # Without a lease it, and so every younger one, has just been preempted.
+            # Without a lease it, and so every later one, has just been preempted.
             if not budget or len(step.sequences) == most or sequence.lease is None:
                 break
-            if sequence.pending and (not self._runs_ahead or sequence.length >= sequence.max_length):
+            if sequence.pending and (not self._overlap_scheduling or sequence.length >= sequence.max_length):
                 continue
             end = self._chunk_end(sequence, budget)
             while sequence.lease and not self.cache.reserve(sequence.lease, end):
-                self._preempt_youngest()
+                self._preempt_last()
             if sequence.lease:
                 budget -= self._add_work(step, sequence, end)
         return budget
 
     def _admit_waiting(self, step: Step, budget: int, most: int) -> int:
         while budget and self._waiting and len(step.sequences) < most:
-            sequence = next(iter(self._waiting.values()))
+            sequence = self._waiting.peek()
             lease = None if sequence.pending else self.cache.admit(sequence.keys, sequence.reusable)
             if lease is None:
                 break
             request = sequence.request
-            self._running[request.id] = self._waiting.pop(request.id)
-            sequence.lease, sequence.computed = lease, lease.cached_length
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = lease.cached_length
+            self._waiting.remove(request.id)
+            self._running[request.id] = sequence
+            sequence.lease, sequence.computed = lease, lease.cached_len
+            if sequence.cached_len is None:
+                sequence.cached_len = lease.cached_len
                 self._counts.prefix_queried_tokens += len(request.prompt)
-                self._counts.prefix_hit_tokens += lease.cached_length
+                self._counts.prefix_hit_tokens += lease.cached_len
             history = list(sequence.tokens) if request.sampling.has_penalties else []
             step.plan.admissions.append(Admission(lease.slot, request.sampling, len(request.prompt), history))
             end = self._chunk_end(sequence, budget)
@@ -136,7 +171,7 @@ class Scheduler:
         assert sequence.lease is not None
         start = sequence.computed
         token_ids = [LAST_SAMPLED] if sequence.pending else sequence.tokens[start:end]
-        targets = sequence.request.prompt[start + 1 : end + 1] if sequence.unscored else None
+        targets = sequence.request.prompt[start + 1 : end + 1] if sequence.needs_prompt_logprobs else None
         work = Work(sequence.lease.slot, start, token_ids, end == sequence.length, targets)
         step.plan.work.append(work)
         step.sequences.append(sequence)
@@ -144,11 +179,10 @@ class Scheduler:
         sequence.pending += work.samples
         return end - start
 
-    def _preempt_youngest(self) -> None:
-        id, sequence = self._running.popitem()
+    def _preempt_last(self) -> None:
+        _, sequence = self._running.popitem()
         self._release(sequence)
-        self._waiting[id] = sequence
-        self._waiting.move_to_end(id, last=False)
+        self._waiting.add(sequence, preempted=True)
         self._counts.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -7,15 +7,15 @@ from latentserve.scheduler.kv.prefix import PrefixKeys
 
 
 class Sequence:
-    def __init__(self, request: CoreRequest, page_size: int, lookahead: int = 0) -> None:
+    def __init__(self, request: CoreRequest, page_size: int, lookahead: int) -> None:
         self.request = request
         self.tokens = list(request.prompt)
         self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt, lookahead)
         self.lease: Lease | None = None
         self.computed = 0  # tokens that planned steps, finished or not, put in the cache
-        self.pending = 0  # tokens being drawn by steps in flight, if they accept every draft
+        self.pending = 0  # tokens being sampled by steps in flight, if they accept every draft
         self.drafts: list[int] = []  # what a drafter expects after `tokens`
-        self.cached_tokens: int | None = None  # at its first admission
+        self.cached_len: int | None = None  # the prefix hit at its first admission
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.finished = False
 
@@ -28,25 +28,24 @@ class Sequence:
         return len(self.request.prompt) + self.request.max_tokens
 
     @property
-    def unscored(self) -> bool:
-        """Whether prompt log-probabilities are still owed."""
+    def needs_prompt_logprobs(self) -> bool:
         wanted = self.request.sampling.prompt_logprobs is not None
         return wanted and len(self.prompt_logprobs) < len(self.request.prompt) - 1
 
     @property
     def reusable(self) -> int:
         """Tokens that may come from the prefix cache: those whose logits nobody needs."""
-        return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
+        return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
 
     def drafts_in(self, work: Work) -> list[int]:
         """The ids of the work's drafts, once the step before it has finished."""
         return self.drafts[: work.drafts] if work.token_ids[-1] < 0 else work.token_ids[1 : 1 + work.drafts]
 
     def extend(self, token_ids: list[int], logprobs: list[TokenLogprobs] | None) -> Update:
-        """Append drawn tokens, up to the one that ends the sequence."""
+        """Append sampled tokens, up to the one that ends the sequence."""
         update = Update(self.request.id, [])
         if len(self.tokens) == len(self.request.prompt):
-            update.num_cached_tokens = self.cached_tokens
+            update.num_cached_tokens = self.cached_len
             if self.request.sampling.prompt_logprobs is not None:
                 update.prompt_logprobs = self.prompt_logprobs
         for token in token_ids:

@@ -4,12 +4,14 @@ Steps run on a device in the order in which they were planned. So a page may be 
 is planned, and a page or slot may be handed out again while an earlier step that names it is still in flight.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from latentserve.protocol.step import DECODE_SPAN, CacheOrders, Capacity, Cut
 from latentserve.scheduler.kv.pages import PagePool
 from latentserve.scheduler.kv.prefix import PrefixKeys
 from latentserve.scheduler.kv.snapshots import SnapshotPool
+from latentserve.scheduler.kv.tiers import HostTier
 
 # A long prompt leaves snapshots this far apart, for later prompts that share only its beginning.
 SNAPSHOT_INTERVAL = 8192
@@ -21,34 +23,39 @@ class Lease:
 
     keys: PrefixKeys
     slot: int
-    cached_length: int  # tokens that it was admitted with
+    cached_len: int  # tokens that it was admitted with
     snapshot_stops: list[int]  # lengths at which a snapshot is still to be taken, descending
     pages: list[int] = field(default_factory=list)
     published: int = 0  # leading pages that have been offered to the prefix cache
 
 
-class CacheManager:
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+class KVCacheManager:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, tiers: list[HostTier]) -> None:
         self.page_size, self.slots = capacity.page_size, capacity.slots
         self._has_slot_state = capacity.has_slot_state
         self._prefix_caching = prefix_caching and (capacity.snapshots > 0 or not capacity.has_slot_state)
-        self._pages = PagePool(capacity.pages)
-        self._snapshots = SnapshotPool(range(capacity.slots, capacity.slots + capacity.snapshots))
+        self._tiers = tiers
+        self._pages = PagePool(capacity.pages, [tier.pages.stash for tier in tiers])
+        snapshot_ids = range(capacity.slots, capacity.slots + capacity.snapshots)
+        self._snapshots = SnapshotPool(snapshot_ids, [tier.snapshots.stash for tier in tiers])
         self._free_slots = list(reversed(range(capacity.slots)))
+        # Of the step being planned:
         self._orders = CacheOrders()
-        self._upcoming: set[bytes] = set()  # keys of prompt pages that the step being planned will fill
+        self._upcoming: set[bytes] = set()  # keys of the prompt pages that it will fill
+        self._fetching: list[int] = []  # pages of a prefix that a tier is completing, held until the step is closed
+        self._has_work = False
 
     @property
     def usage(self) -> float:
         return 1 - self._pages.free / self._pages.size
 
-    def cached_length(self, keys: PrefixKeys, reusable: int) -> int:
+    def cached_len(self, keys: PrefixKeys, reusable: int) -> int:
         """The tokens that `admit` would find on the device."""
         return self._last_snapshot(keys, len(self._match(keys, reusable) or ())) * self.page_size
 
     def admit(self, keys: PrefixKeys, reusable: int) -> Lease | None:
         """A slot and the longest cached prefix within `reusable` tokens; None if the sequence must wait."""
-        if not self._free_slots:
+        if not self._free_slots or not all(self._fetch_prefix(tier, keys, reusable) for tier in self._tiers):
             return None
         matched = self._match(keys, reusable)
         if matched is None:
@@ -78,6 +85,7 @@ class CacheManager:
         missing = self._pages_for(length) - len(lease.pages)
         if missing > self._pages.free:
             return False
+        self._has_work = True
         for _ in range(missing):
             self._append(lease, self._pages.allocate())
         if self._prefix_caching:
@@ -109,13 +117,51 @@ class CacheManager:
     def take_orders(self) -> CacheOrders:
         """Closes the step being planned."""
         orders, self._orders = self._orders, CacheOrders()
+        for tier in self._tiers:
+            tier.close_step(orders)
+        while self._fetching:
+            self._pages.release(self._fetching.pop())
+        self._has_work = False
         self._upcoming.clear()
         self._snapshots.unwritten.clear()
         return orders
 
     def reset_prefix_cache(self) -> None:
-        self._pages.forget_all()
-        self._snapshots.forget_all()
+        for pool in (self._pages, self._snapshots, *self._tiers):
+            pool.forget_all()
+
+    def _fetch_prefix(self, tier: HostTier, keys: PrefixKeys, reusable: int) -> bool:
+        """Bring what the tier has of the prefix into the device's prefix cache, where `admit` finds it like any other.
+
+        While other sequences run, it comes a part a step, beside their work. Returns whether the sequence may start.
+        """
+        count, most = 0, reusable // self.page_size if self._prefix_caching else 0
+        while count < most and (self._pages.find(keys[count]) is not None or keys[count] in tier.pages):
+            count += 1
+        prefix = [keys[index] for index in range(self._last_snapshot(keys, count, tier.snapshots))]
+        missing = [key for key in prefix if self._pages.find(key) is None]
+        snapshot = prefix[-1] if self._has_slot_state and prefix and prefix[-1] not in self._snapshots else None
+        if not missing and snapshot is None:
+            return True
+        present = [page for page in map(self._pages.find, prefix) if page is not None]
+        if tier.needed_now or not self._fits(keys, present):
+            return False
+        for page in present:
+            self._pages.hold(page)
+        self._fetching += present
+        for key in reversed(missing):
+            tier.pages.keep(key)
+        now = tier.needed_now = not self._has_work
+        for key in missing if now else missing[: tier.pages_per_step]:
+            page = self._pages.allocate()
+            self._pages.publish(page, key)
+            self._fetching.append(page)
+            tier.pages.fetch(key, page)
+        if snapshot is not None:
+            tier.snapshots.keep(snapshot)
+            if now or len(missing) <= tier.pages_per_step:
+                tier.snapshots.fetch(snapshot, self._snapshots.allocate(snapshot))
+        return now
 
     def _match(self, keys: PrefixKeys, reusable: int) -> list[int] | None:
         """The cached pages; None if this very step fills the next one, which is worth waiting a step for."""
@@ -131,8 +177,9 @@ class CacheManager:
         """All of a prompt must fit, or admitting it would only preempt it again halfway."""
         return self._pages_for(len(keys.tokens)) - sum(map(self._pages.is_held, hit)) <= self._pages.free
 
-    def _last_snapshot(self, keys: PrefixKeys, pages: int) -> int:
-        while self._has_slot_state and pages and keys[pages - 1] not in self._snapshots:
+    def _last_snapshot(self, keys: PrefixKeys, pages: int, in_tier: Container[bytes] = ()) -> int:
+        """How many of the pages can be reused: with slot state, only those up to a snapshot."""
+        while self._has_slot_state and pages and not (keys[pages - 1] in self._snapshots or keys[pages - 1] in in_tier):
             pages -= 1
         return pages
 
@@ -145,7 +192,7 @@ class CacheManager:
         return sorted((stop for stop in stops if stop > cached), reverse=True)
 
     def _unpublished(self, lease: Lease, length: int) -> range:
-        # A token that is still being drawn is not yet known, and so neither is its page's key.
+        # A token that is still being sampled is not yet known, and so neither is its page's key.
         return range(lease.published, min(length, len(lease.keys.tokens) - lease.keys.lookahead) // self.page_size)
 
     def _pages_for(self, length: int) -> int:

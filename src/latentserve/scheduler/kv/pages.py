@@ -1,15 +1,17 @@
 """Who holds each page, and which free pages still carry a prefix."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+# Each is told the key, and the page or snapshot, of an entry that is evicted.
+OnEvict = Sequence[Callable[[bytes, int], None]]
 
 
 class PagePool:
     """Every operation takes constant time. A published page never changes until it is evicted."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.on_evict: Callable[[bytes, int], None] | None = None  # is told the key and the page
+    def __init__(self, size: int, on_evict: OnEvict) -> None:
+        self.size, self._on_evict = size, on_evict
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # published and unheld, oldest first
@@ -33,8 +35,8 @@ class PagePool:
             page, _ = self._evictable.popitem(last=False)
             key = self._key_of.pop(page)
             del self._page_of[key]
-            if self.on_evict:
-                self.on_evict(key, page)
+            for stash in self._on_evict:
+                stash(key, page)
         self._holders[page] = 1
         return page
 

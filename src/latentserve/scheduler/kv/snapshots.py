@@ -1,15 +1,15 @@
 """Copies of a slot at page boundaries, from which a prefix hit restores what pages do not hold."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+
+from latentserve.scheduler.kv.pages import OnEvict
 
 
 class SnapshotPool:
     """A snapshot is copied on a hit and never held, so the least recently used one can always be replaced."""
 
-    def __init__(self, ids: range) -> None:
-        self.on_evict: Callable[[bytes, int], None] | None = None  # is told the key and the snapshot
-        self._ids = ids
+    def __init__(self, ids: range, on_evict: OnEvict) -> None:
+        self._ids, self._on_evict = ids, on_evict
         self._id_of: OrderedDict[bytes, int] = OrderedDict()
         self.unwritten: set[int] = set()  # allocated for the step being planned, which is yet to fill them
 
@@ -29,8 +29,8 @@ class SnapshotPool:
             id = self._ids[len(self._id_of)]
         else:
             evicted, id = self._id_of.popitem(last=False)
-            if self.on_evict:
-                self.on_evict(evicted, id)
+            for stash in () if id in self.unwritten else self._on_evict:
+                stash(evicted, id)
         self._id_of[key] = id
         self.unwritten.add(id)
         return id
