@@ -17,7 +17,7 @@ from latentserve.options import EngineOptions
 from latentserve.protocol.request import CoreRequest
 from latentserve.protocol.step import Capacity, StepResult
 from latentserve.runner.inputs import StepInputs
-from latentserve.runner.runner import PendingResult
+from latentserve.runner.results import PendingResult
 from latentserve.scheduler.scheduler import Scheduler
 
 SEQUENCES, PROMPT, STEPS, PAGE = 256, 1024, 256, 64

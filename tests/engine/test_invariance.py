@@ -82,7 +82,7 @@ def test_top_logprobs_are_the_models_own(checkpoint):
 
 
 def test_a_full_length_prompt_is_scored_in_bounded_slices(checkpoint, monkeypatch):
-    monkeypatch.setattr(runner, "SCORED_ROWS", 100)
+    monkeypatch.setattr(runner, "PROMPT_LOGITS_ROWS", 100)
     with checkpoint.llm() as llm:
         decoder, rows = llm._core.executor._started.runner.decoder, []
         logits = decoder.logits

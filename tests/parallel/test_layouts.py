@@ -214,7 +214,7 @@ def test_ranks_stay_in_step_through_the_rehearsal_and_in_graphs(monkeypatch):
     monkeypatch.setattr(_Startup, "_new_runner", new_runner)
     monkeypatch.setattr(ExpertRanks, "fixed_sizes", property(lambda _: here.in_graph, lambda *_: None), raising=False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    for module in ("runner", "proposer"):
+    for module in ("runner", "drafter"):
         monkeypatch.setattr(f"latentserve.runner.{module}.capture", capture)
     wanted = {"method": "mtp", "num_speculative_tokens": 2}
     assert_like_one_device("latent", speculative_config=wanted, **PIPELINE | DATA | EXPERT)

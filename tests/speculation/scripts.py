@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from latentserve.runner.proposer import Proposer
+from latentserve.runner.drafter import Proposer
 from latentserve.scheduler.drafts import DraftPolicy
 from latentserve.scheduler.scheduler import Scheduler
 from tests.support.tiny import VOCAB, tiny_folder
@@ -22,11 +22,11 @@ class Scripts:
         self.by_seed = {}
         self.verdicts = []  # of each verified span: its true start, its drafts, and how many were accepted
         self.first_logits = {}  # the drafter's own, for the first draft after a step, by seed and position
-        choose, add, finish = Proposer._choose, DraftPolicy.add, Scheduler.finish
+        sample, add, finish = Proposer._sample, DraftPolicy.add, Scheduler.finish
 
-        def scripted_choice(proposer, logits, slots, positions):
-            choose(proposer, logits, slots, positions)
-            places = list(zip(proposer._sampler.seeds[slots].tolist(), positions.tolist(), strict=True))
+        def scripted_sample(proposer, logits, slots, positions):
+            sample(proposer, logits, slots, positions)
+            places = list(zip(proposer._sampler_state.seeds[slots].tolist(), positions.tolist(), strict=True))
             if torch.equal(positions, proposer._frontier.positions[slots]):
                 self.first_logits |= dict(zip(places, logits, strict=True))
             return slots.new_tensor([self.by_seed[seed][position + 1] for seed, position in places])
@@ -43,7 +43,7 @@ class Scripts:
                     self.verdicts.append((len(sequence.tokens) - 1, work.drafts, len(result.token_ids[work.slot]) - 1))
             return finish(scheduler, step, result)
 
-        monkeypatch.setattr(Proposer, "_choose", scripted_choice)
+        monkeypatch.setattr(Proposer, "_sample", scripted_sample)
         monkeypatch.setattr(DraftPolicy, "add", scripted_add)
         monkeypatch.setattr(Scheduler, "finish", noted_finish)
 

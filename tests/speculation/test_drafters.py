@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from latentserve import SamplingParams
 from latentserve.errors import ConfigError
 from latentserve.options import EngineOptions
-from latentserve.runner.proposer import Proposer
+from latentserve.runner.drafter import Proposer
 from latentserve.scheduler.drafts import NgramLookup
 from tests.speculation.scripts import speculative
 from tests.support.checkpoints import SMALL, Checkpoint, generate, random_oracle, random_prompts
@@ -55,9 +55,9 @@ def expected_draft_logits(oracle, own, tokens, drafts):
 @pytest.mark.parametrize("kind", ["latent", "sparse"])
 def test_mtp_logits_match_an_independent_computation(tmp_path, monkeypatch, poisoned_memory, kind):
     checkpoint, own = with_mtp_layer(tmp_path, kind)
-    seen, choose = [], Proposer._choose
+    seen, sample = [], Proposer._sample
     monkeypatch.setattr(
-        Proposer, "_choose", lambda self, logits, *rest: seen.append(logits[0]) or choose(self, logits, *rest)
+        Proposer, "_sample", lambda self, logits, *rest: seen.append(logits[0]) or sample(self, logits, *rest)
     )
     llm = checkpoint.llm(speculative_config=speculative("mtp", 3), max_num_batched_tokens=37, async_scheduling=True)
     [prompt] = random_prompts(62)

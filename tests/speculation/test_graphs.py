@@ -24,7 +24,7 @@ def pretend_to_capture(shapes, forward, device):
 
 @pytest.mark.parametrize(("kind", "method"), [("latent", "mtp"), ("compressed", "mtp"), ("delta", "draft_model")])
 def test_graphs_change_neither_output_nor_drafts(monkeypatch, scripts, kind, method):
-    for module in ("runner", "proposer"):
+    for module in ("runner", "drafter"):
         monkeypatch.setattr(f"latentserve.runner.{module}.capture", pretend_to_capture)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     prompts = random_prompts(3, 40, 9)

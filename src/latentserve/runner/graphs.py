@@ -1,14 +1,16 @@
 """CUDA graphs for steps of decode spans, whose kernels are too brief to be launched one by one."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.runner.inputs import Shape, StepInputs
-from latentserve.runner.recording import recording
+from latentserve.ops.sampling.drafts import Frontier, resume
+from latentserve.runner.inputs import SampleRows, Shape, StepInputs
 
 _MOST_TOKENS = 1024
 
@@ -20,7 +22,7 @@ class Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
 
 
-class Loaded(NamedTuple):
+class LoadedStep(NamedTuple):
     """A step whose inputs are on their way to the device."""
 
     inputs: StepInputs
@@ -32,16 +34,41 @@ class Loaded(NamedTuple):
         """Each token's id, position and slot."""
         return [self.packed[section] for section in self.shape.sections()[:3]]
 
+    def resume(self, frontier: Frontier, lookahead: int) -> None:
+        """Correct the spans that were planned before it was known how many drafts their sequences accept."""
+        token_ids, positions, _ = self.columns()
+        resume(token_ids, positions, self.packed[self.shape.sections()[3]].view(-1, 4), frontier, lookahead)
 
-def load(inputs: StepInputs, graphs: list[Graph], device: torch.device, least_tokens: int = 0) -> Loaded:
+    def last_rows(self) -> SampleRows:
+        """The last row of each span that samples."""
+        work = self.inputs.sampled_work
+        rows, slots, positions = (self.packed[section][: len(work)] for section in self.shape.sections()[4:])
+        return SampleRows(work, rows, slots, positions)
+
+    def verified_rows(self) -> SampleRows:
+        """With speculation: also the row before each draft. Their positions are known only on the device."""
+        rows: list[int] = []
+        owners, runs = [], []
+        for work, span in zip(self.inputs.work, self.inputs.spans, strict=True):
+            if work.samples:
+                end, count = span.row + span.length, 1 + work.drafts
+                runs.append((work.slot, len(rows), count, end - count))
+                rows += range(end - count, end)
+                owners += [work] * count
+        index = to_device(rows, self.packed.device)
+        token_ids, positions, slots = (column.index_select(0, index) for column in self.columns())
+        return SampleRows(owners, index, slots, positions, token_ids, runs)
+
+
+def load(inputs: StepInputs, graphs: list[Graph], device: torch.device, least_tokens: int = 0) -> LoadedStep:
     """Into the smallest graph that fits, if there is one."""
     tokens = max(inputs.shape.tokens, least_tokens)
     graph = None if inputs.prefill_spans else next((each for each in graphs if each.shape.tokens >= tokens), None)
     if graph is None:
         shape = inputs.shape if inputs.spans else Shape(1, 1)  # an idle replica still serves the others' experts
-        return Loaded(inputs, shape, to_device(inputs.pack(shape), device), None)
+        return LoadedStep(inputs, shape, to_device(inputs.pack(shape), device), None)
     graph.packed.copy_(torch.from_numpy(inputs.pack(graph.shape)).pin_memory(), non_blocking=True)
-    return Loaded(inputs, graph.shape, graph.packed, graph)
+    return LoadedStep(inputs, graph.shape, graph.packed, graph)
 
 
 def graph_shapes(most_tokens: int, most_spans: int) -> list[Shape]:
@@ -54,6 +81,30 @@ def graph_shapes(most_tokens: int, most_spans: int) -> list[Shape]:
 def padding(shape: Shape, device: torch.device) -> Tensor:
     """The packed inputs of a step without work."""
     return torch.from_numpy(StepInputs([]).pack(shape)).to(device)
+
+
+@contextmanager
+def recording() -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
+    """Gives a function that begins a graph. The graphs share a memory pool: record the largest first.
+
+    Run the work once beforehand: libraries set themselves up on first use, which cannot be captured.
+    """
+    pool = torch.cuda.graph_pool_handle()
+
+    def begin() -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        return graph
+
+    torch.cuda.synchronize()
+    gc.collect()
+    gc.disable()  # collecting an earlier engine's graphs in the middle of a capture would break it
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            yield begin
+    finally:
+        gc.enable()
+    torch.cuda.synchronize()
 
 
 def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], device: torch.device) -> list[Graph]:

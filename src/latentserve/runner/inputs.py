@@ -18,7 +18,7 @@ class Shape(NamedTuple):
     spans: int
 
     def sections(self) -> list[slice]:
-        """Token ids, positions and slots; spans; the rows, slots and positions at which a token is drawn."""
+        """Token ids, positions and slots; spans; the rows, slots and positions at which a token is sampled."""
         sections, start = [], 0
         for size in (*[self.tokens] * 3, 4 * self.spans, *[self.spans] * 3):
             sections.append(slice(start, start + size))
@@ -26,10 +26,18 @@ class Shape(NamedTuple):
         return sections
 
 
+Run = tuple[int, int, int, int]  # a sequence's rows of logits, as `accept` takes them
+
+
 class SampleRows(NamedTuple):
-    rows: Tensor
+    """The rows of a batch from which tokens are sampled. Each tensor is [rows] int32."""
+
+    work: list[Work]  # of each row
+    batch_rows: Tensor
     slots: Tensor
     positions: Tensor
+    token_ids: Tensor | None = None  # each row's input; only with speculation, like `runs`
+    runs: Sequence[Run] = ()
 
 
 class Outline(NamedTuple):
@@ -62,7 +70,7 @@ class StepInputs:
     def pack(self, shape: Shape) -> np.ndarray:
         sections = shape.sections()
         packed = np.zeros(sections[-1].stop, np.int32)
-        token_ids, positions, slots, spans, *draws = (packed[section] for section in sections)
+        token_ids, positions, slots, spans, *sample_rows = (packed[section] for section in sections)
         table = np.array(self.spans, np.int32).reshape(-1, 4)
         slot, start, length, row = table.T
         used = self.shape.tokens
@@ -71,12 +79,9 @@ class StepInputs:
         slots[:used], slots[used:] = np.repeat(slot, length), -1
         spans[: table.size] = table.ravel()
         last_rows = (row + length - 1)[np.array([each.samples for each in self.work], bool)]
-        for section, values in zip(draws, (last_rows, slots[last_rows], positions[last_rows]), strict=True):
+        for section, values in zip(sample_rows, (last_rows, slots[last_rows], positions[last_rows]), strict=True):
             section[: len(values)] = values
         return packed
-
-    def sample_rows(self, packed: Tensor, shape: Shape) -> SampleRows:
-        return SampleRows(*(packed[section][: len(self.sampled_work)] for section in shape.sections()[4:]))
 
 
 def unpack(

@@ -19,7 +19,7 @@ from latentserve.layers.mlp import MLP
 from latentserve.layers.moe import MoE
 from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch, SpanWork
-from latentserve.runner.recording import recording
+from latentserve.runner.graphs import recording
 
 SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the device is the slower one
 # Outside `Batch.by_span`, these read nothing of a batch but which tokens are padding.

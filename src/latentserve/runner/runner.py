@@ -1,8 +1,11 @@
-"""One step on one device. Nothing here waits for the device but `PendingResult.wait`."""
+"""One step on one device. Nothing here waits for the device but `PendingResult.wait`.
+
+With speculation, a step verifies drafts, and then any drafter makes the next ones. How many a step accepted stays on
+the device, in the `Frontier`, and the next step starts from there, so overlap scheduling works as without drafts.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,48 +13,22 @@ from torch import Tensor
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.models.decoder import Decoder
+from latentserve.models.drafters import Drafter
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device, use_kernels
-from latentserve.protocol.step import MOST_VERIFIED, Capacity, Masks, Plan, StepResult, Work
-from latentserve.runner.graphs import Graph, Loaded, capture, graph_shapes, load, padding
+from latentserve.ops.sampling.drafts import Frontier, accept
+from latentserve.protocol.step import MOST_VERIFIED, Capacity, Masks, Plan, Work
+from latentserve.runner.drafter import Proposer, Verified
+from latentserve.runner.graphs import Graph, LoadedStep, capture, graph_shapes, load, padding
 from latentserve.runner.inputs import Outline, SampleRows, Shape, StepInputs, unpack
-from latentserve.runner.logprobs import PendingLogprobs, to_host
 from latentserve.runner.offload import HostMemory
 from latentserve.runner.piecewise import SIZES, PiecewiseGraph, capture_piecewise
+from latentserve.runner.results import PendingLogprobs, PendingResult, to_host
 from latentserve.runner.sampler import Sampler
 
 # Prompt logits are made this many rows at a time, so that a long prompt needs no more memory than a short one.
-SCORED_ROWS = 256
-
-
-@dataclass
-class PendingResult:
-    """A step's result while the device may still be working on it."""
-
-    slots: list[int] = field(default_factory=list)  # of each row that was drawn from
-    token_ids: Tensor | None = None
-    score_tops: dict[int, int] = field(default_factory=dict)  # by row, in the order of `scores`
-    logprobs: PendingLogprobs | None = None
-    prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)
-    done: torch.cuda.Event | None = None
-
-    def wait(self) -> StepResult:
-        if self.done is not None:
-            self.done.synchronize()
-        result = StepResult()
-        if self.token_ids is not None:
-            self._read_tokens(result, self.token_ids.tolist())
-        if self.logprobs is not None:
-            for (row, top), logprobs in zip(self.score_tops.items(), self.logprobs.read(), strict=True):
-                del logprobs.top_ids[top:], logprobs.top_logprobs[top:]
-                result.logprobs.setdefault(self.slots[row], []).append(logprobs)
-        for slot, pieces in self.prompt_logprobs.items():
-            result.prompt_logprobs[slot] = [logprobs for piece in pieces for logprobs in piece.read()]
-        return result
-
-    def _read_tokens(self, result: StepResult, token_ids: list[int]) -> None:
-        result.token_ids = {slot: [token] for slot, token in zip(self.slots, token_ids, strict=True)}
+PROMPT_LOGITS_ROWS = 256
 
 
 class Runner:
@@ -67,20 +44,33 @@ class Runner:
         max_length: int,
         device: torch.device,
         kernels: bool,
+        drafter: Drafter | None = None,
     ) -> None:
+        """With `layout.max_drafts` but no `drafter`, the drafts come in the plans."""
         self.decoder, self.capacity, self.max_length = decoder, capacity, max_length
         self.device, self.kernels, self.max_drafts = device, kernels, layout.max_drafts
         self.cache = Cache(layout, capacity, device)
         with self._computing():
             self.host = HostMemory(self.cache, capacity, device) if capacity.host_pages else None
-        self.sampler = self._new_sampler(vocab)
+        self.sampler = Sampler(capacity.slots, vocab, device, self.max_drafts)
         # A multiple of 16, so that kernels are compiled for one kind of stride whatever the length.
         columns = -(-max_length // (16 * capacity.page_size)) * 16
         self.page_table = torch.zeros(capacity.slots, columns, dtype=torch.int32, device=device)
+        self.frontier: Frontier | None = None
+        self.proposer: Proposer | None = None
+        if self.max_drafts and decoder.is_last:
+            self.frontier = Frontier(
+                tokens=torch.zeros(capacity.slots, 1 + self.max_drafts, dtype=torch.int32, device=device),
+                positions=torch.zeros(capacity.slots, dtype=torch.int32, device=device),
+            )
+            if drafter:
+                self.proposer = Proposer(drafter, self.cache, self.frontier, self.sampler.state, self.page_table)
         self.graphs: list[Graph] = []
         self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size, a power of two
-        self._pending = self._new_pending()
-        self._to_draw: tuple[Tensor, list[Work], SampleRows] | None = None
+        # What `forward` leaves for `sample`:
+        self._pending = PendingResult()
+        self._to_sample: tuple[LoadedStep, Tensor, SampleRows] | None = None  # with the logits
+        self._to_draft: tuple[LoadedStep, Tensor, Plan] | None = None  # with the hidden states
 
     def graph_shapes(self, token_budget: int) -> list[Shape]:
         slots = self.capacity.slots
@@ -92,6 +82,8 @@ class Runner:
 
         with self._computing():
             self.graphs = capture(shapes, forward, self.device)
+            if self.proposer:
+                self.proposer.capture_graphs(self.graphs, self.max_length)
 
     def capture_piecewise_graphs(self, token_budget: int) -> None:
         shapes = [Shape(size, 1) for size in SIZES if size <= token_budget]
@@ -104,30 +96,24 @@ class Runner:
             self._prepare(plan)
             graphs = [] if plan.peer_has_prefill else self.graphs
             step = load(StepInputs(plan.work, plan.orders.cuts), graphs, self.device, plan.peer_tokens)
+            if self.frontier:
+                step.resume(self.frontier, lookahead=0)
             hidden = self._run(step)
             if self.host:
                 self.host.land()
-            self._save(plan.orders.saves)
+            if self.proposer and plan.work:
+                self._to_draft = step, hidden, plan
+            else:
+                self.cache.copy_slots(plan.orders.saves)
             if self.decoder.is_last:
-                for work, span in zip(step.inputs.work, step.inputs.spans, strict=True):
-                    if work.targets:
-                        self._pending.prompt_logprobs[work.slot] = self._score_prompt(hidden[span.rows], work)
-                self._prepare_draws(step, hidden)
+                self._compute_logits(step, hidden)
 
     def sample(self, masks: Masks) -> PendingResult:
-        if self._to_draw is not None:
-            with self._computing():
-                self._draw(*self._to_draw, masks)
-        return self._close_step()
-
-    def _new_sampler(self, vocab: int) -> Sampler:
-        return Sampler(self.capacity.slots, vocab, self.device)
-
-    def _new_pending(self) -> PendingResult:
-        return PendingResult()
-
-    def _close_step(self) -> PendingResult:
-        pending, self._pending, self._to_draw = self._pending, self._new_pending(), None
+        with self._computing():
+            verified = self._sample(*self._to_sample, masks) if self._to_sample else None
+            if self._to_draft:
+                self._draft(*self._to_draft, verified)
+        pending, self._pending, self._to_sample, self._to_draft = self._pending, PendingResult(), None, None
         if self.device.type == "cuda":
             pending.done = torch.cuda.Event()
             pending.done.record()
@@ -149,7 +135,7 @@ class Runner:
         self.cache.copy_slots(plan.orders.restores)
         self.cache.copy_slots([(cut.slot, cut.snapshot) for cut in plan.orders.cuts])
 
-    def _run(self, step: Loaded) -> Tensor:
+    def _run(self, step: LoadedStep) -> Tensor:
         if step.graph is not None:
             step.graph.graph.replay()
             return step.graph.hidden
@@ -161,30 +147,42 @@ class Runner:
         last_tokens, page_size = self.sampler.state.last_tokens, self.capacity.page_size
         return unpack(packed, shape, outline, last_tokens, self.page_table, page_size)
 
-    def _save(self, saves: list[tuple[int, int]]) -> None:
-        self.cache.copy_slots(saves)
-
-    def _prepare_draws(self, step: Loaded, hidden: Tensor) -> None:
+    def _compute_logits(self, step: LoadedStep, hidden: Tensor) -> None:
+        for work, span in zip(step.inputs.work, step.inputs.spans, strict=True):
+            if work.targets:
+                self._pending.prompt_logprobs[work.slot] = self._prompt_logprobs(hidden[span.rows], work)
         if step.inputs.sampled_work:
-            draws = step.inputs.sample_rows(step.packed, step.shape)
-            self._to_draw = self.decoder.logits(embed(draws.rows, hidden)), step.inputs.sampled_work, draws
+            rows = step.verified_rows() if self.frontier else step.last_rows()
+            self._to_sample = step, self.decoder.logits(embed(rows.batch_rows, hidden)), rows
 
-    def _score_prompt(self, hidden: Tensor, work: Work) -> list[PendingLogprobs]:
+    def _prompt_logprobs(self, hidden: Tensor, work: Work) -> list[PendingLogprobs]:
         targets, top = to_device(work.targets, self.device), self.sampler.sampling(work.slot).prompt_logprobs or 0
-        slices = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
-        return [PendingLogprobs(self.decoder.logits(rows), token_ids, top) for rows, token_ids in slices]
+        chunks = zip(hidden[: len(targets)].split(PROMPT_LOGITS_ROWS), targets.split(PROMPT_LOGITS_ROWS), strict=True)
+        return [PendingLogprobs(self.decoder.logits(rows), token_ids, top) for rows, token_ids in chunks]
 
-    def _draw(self, logits: Tensor, work: list[Work], draws: SampleRows, masks: Masks) -> Tensor:
+    def _sample(self, step: LoadedStep, logits: Tensor, rows: SampleRows, masks: Masks) -> Verified | None:
         pending = self._pending
-        pending.slots = [each.slot for each in work]
+        pending.slots = [each.slot for each in rows.work]
         tops = {row: self.sampler.sampling(slot).logprobs for row, slot in enumerate(pending.slots)}
-        scored = {row: top for row, top in tops.items() if top is not None}
-        if scored:
-            rows = to_device(list(scored), self.device, torch.int64)
-            raw_logits = logits[rows]  # a copy, since the sampler changes its logits
-        token_ids = self.sampler.draw(logits, work, draws.slots, draws.positions, masks)
-        pending.token_ids = to_host(token_ids)
-        if scored:
-            pending.score_tops = scored
-            pending.logprobs = PendingLogprobs(raw_logits, token_ids[rows], max(scored.values()))
-        return token_ids
+        pending.top_counts = {row: top for row, top in tops.items() if top is not None}
+        if pending.top_counts:
+            wanted = to_device(list(pending.top_counts), self.device, torch.int64)
+            raw_logits = logits[wanted]  # a copy, since the sampler changes its logits
+        sampled = self.sampler.sample(logits, rows, masks)
+        pending.token_ids = to_host(sampled)
+        if pending.top_counts:
+            pending.logprobs = PendingLogprobs(raw_logits, sampled[wanted], max(pending.top_counts.values()))
+        if not self.frontier:
+            return None
+        token_ids, positions, _ = step.columns()
+        runs = to_device(rows.runs, self.device)
+        last_rows = accept(sampled, token_ids, positions, runs, self.frontier, self.sampler.state.counts)
+        pending.runs, pending.last_rows = rows.runs, to_host(last_rows)
+        return Verified(rows.batch_rows, sampled, last_rows)
+
+    def _draft(self, step: LoadedStep, hidden: Tensor, plan: Plan, verified: Verified | None) -> None:
+        assert self.proposer and self.frontier
+        self.proposer.propose(step, hidden, verified)
+        self._pending.proposals = {each.slot: each.proposals for each in step.inputs.sampled_work}
+        self._pending.frontier_tokens = self.frontier.tokens.to("cpu", non_blocking=True, copy=True)
+        self.cache.copy_slots(plan.orders.saves)  # only now, since the drafter writes to the slots too

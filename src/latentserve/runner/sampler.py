@@ -1,4 +1,9 @@
-"""Each slot's sampling settings, and the drawing of a step's tokens."""
+"""Each slot's sampling settings, and the sampling of a step's tokens.
+
+With speculation, a token is sampled after each draft, as if the drafts up to there had been accepted. The noise depends
+on seed, position and token alone, so that token is the one that plain decoding would give, and keeping the drafts that
+equal it is exact rejection sampling.
+"""
 
 from typing import NamedTuple
 
@@ -10,6 +15,7 @@ from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.reference import IN_PROMPT, SETTINGS, SamplerState, find_cutoffs, penalise, sample_tokens
 from latentserve.protocol.request import Sampling
 from latentserve.protocol.step import Admission, Masks, Work
+from latentserve.runner.inputs import SampleRows
 
 _LARGEST_SETTING = 1e30  # times a logit or its noise, still finite in float32
 
@@ -20,18 +26,18 @@ class Needs(NamedTuple):
     sampling: Sampling
     penalised: bool
     truncated: bool
-    stops_from: int  # the length from which a stop id may be drawn
+    stops_from: int  # the length from which a stop id may be sampled
 
 
 class Sampler:
-    def __init__(self, slots: int, vocab: int, device: torch.device) -> None:
+    def __init__(self, slots: int, vocab: int, device: torch.device, max_drafts: int) -> None:
         self.state = SamplerState(
             settings=torch.zeros(slots, len(SETTINGS), device=device),
             seeds=torch.zeros(slots, dtype=torch.int64, device=device),
             counts=torch.empty(slots, vocab, dtype=torch.int32, device=device),
             last_tokens=torch.zeros(slots, dtype=torch.int32, device=device),
         )
-        self._device = device
+        self._device, self._max_drafts = device, max_drafts
         self._slots: dict[int, Needs] = {}
 
     def sampling(self, slot: int) -> Sampling:
@@ -53,25 +59,35 @@ class Sampler:
                 counts[each.tokens[: each.prompt_length]] |= IN_PROMPT
                 self.state.counts[each.slot] = to_device(counts, self._device)
 
-    def draw(self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks) -> Tensor:
-        """One token for each row of logits, which are changed in place."""
-        return sample_tokens(logits, slots, positions, self.state, self._adjust(logits, work, slots, positions, masks))
-
-    def _adjust(
-        self, logits: Tensor, work: list[Work], slots: Tensor, positions: Tensor, masks: Masks
-    ) -> Tensor | None:
-        """Returns each row's cutoff, if any has one."""
-        needs = [self._slots[each.slot] for each in work]
+    def sample(self, logits: Tensor, rows: SampleRows, masks: Masks) -> Tensor:
+        """One token for each row of logits, which are changed in place. With speculation, `accept` records them."""
+        needs = [self._slots[each.slot] for each in rows.work]
         self._bias(logits, needs)
         if any(slot.penalised for slot in needs):
-            self._penalise(logits, work, slots)
-        self._hold_back_stops(logits, work, needs, positions)
+            self._penalise(logits, rows)
+        self._hold_back_stops(logits, rows, needs)
         if masks:
-            self._constrain(logits, work, masks)
-        return find_cutoffs(logits, slots, self.state) if any(slot.truncated for slot in needs) else None
+            self._constrain(logits, rows.work, masks)
+        cutoffs = find_cutoffs(logits, rows.slots, self.state) if any(slot.truncated for slot in needs) else None
+        return sample_tokens(logits, rows.slots, rows.positions, self.state, cutoffs, record=not self._max_drafts)
 
-    def _penalise(self, logits: Tensor, work: list[Work], slots: Tensor) -> None:
-        penalise(logits, slots, self.state)
+    def _penalise(self, logits: Tensor, rows: SampleRows) -> None:
+        if rows.token_ids is None:
+            return penalise(logits, rows.slots, self.state)
+        # Each row becomes a slot of its own, whose counts include the drafts up to that row.
+        pairs = [
+            (row, draft)
+            for _, first, count, _ in rows.runs
+            for row in range(first, first + count)
+            for draft in range(first + 1, row + 1)
+        ]
+        counts = self.state.counts[rows.slots]
+        if pairs:
+            owners, drafts = to_device(pairs, self._device, torch.int64).unbind(1)
+            where = owners * counts.shape[1] + rows.token_ids[drafts]
+            counts.view(-1).index_add_(0, where, counts.new_ones(len(pairs)))
+        own = torch.arange(len(logits), dtype=rows.slots.dtype, device=self._device)
+        return penalise(logits, own, self.state._replace(settings=self.state.settings[rows.slots], counts=counts))
 
     def _bias(self, logits: Tensor, needs: list[Needs]) -> None:
         biases = {
@@ -83,15 +99,23 @@ class Sampler:
             where = to_device(list(biases), self._device, torch.int64)
             logits.view(-1)[where] += to_device(list(biases.values()), self._device, torch.float32)
 
-    def _hold_back_stops(self, logits: Tensor, work: list[Work], needs: list[Needs], positions: Tensor) -> None:
+    def _hold_back_stops(self, logits: Tensor, rows: SampleRows, needs: list[Needs]) -> None:
+        """`min_tokens`. With speculation only the device knows the positions: the host's may be `max_drafts` high."""
         early = [
-            row * logits.shape[1] + token
-            for row, (each, slot) in enumerate(zip(work, needs, strict=True))
-            if each.start + len(each.token_ids) < slot.stops_from
+            (row, token, slot.stops_from)
+            for row, (each, slot) in enumerate(zip(rows.work, needs, strict=True))
+            if slot.sampling.min_tokens
+            and each.start + len(each.token_ids) - each.drafts - self._max_drafts < slot.stops_from
             for token in slot.sampling.stop_ids
         ]
-        if early:
-            logits.view(-1).index_fill_(0, to_device(early, self._device, torch.int64), -torch.inf)
+        if early and self._max_drafts:
+            index, tokens, stops_from = to_device(early, self._device, torch.int64).unbind(1)
+            logits[index, tokens] = logits[index, tokens].masked_fill(
+                rows.positions[index] + 1 < stops_from, -torch.inf
+            )
+        elif early:
+            where = to_device([row * logits.shape[1] + token for row, token, _ in early], self._device, torch.int64)
+            logits.view(-1).index_fill_(0, where, -torch.inf)
 
     def _constrain(self, logits: Tensor, work: list[Work], masks: Masks) -> None:
         rows = [row for row, each in enumerate(work) if each.slot in masks]
@@ -100,6 +124,6 @@ class Sampler:
         bits = torch.arange(8, dtype=torch.uint8, device=self._device)
         allowed = (to_device(packed, self._device, torch.uint8)[..., None] >> bits & 1).flatten(1).bool()
         index = to_device(rows, self._device, torch.int64)
-        # The grammar outranks `min_tokens`: a held-back stop id is drawn if nothing else is allowed.
+        # The grammar outranks `min_tokens`: a held-back stop id is sampled if nothing else is allowed.
         finite = logits[index].clamp(min=torch.finfo(logits.dtype).min)
         logits[index] = finite.where(allowed[:, : logits.shape[1]], -torch.inf)

@@ -17,7 +17,6 @@ from latentserve.protocol.control import EngineInfo
 from latentserve.protocol.step import Capacity
 from latentserve.runner.offload import add_host_tier
 from latentserve.runner.runner import Runner
-from latentserve.runner.speculation import SpeculativeRunner
 from latentserve.runner.startup import memory, warmup
 from latentserve.runner.startup.device import choose_device, fill_while_compiling
 
@@ -74,7 +73,7 @@ class _Startup:
         runner = self._new_runner(capacity, memory.fit_length(self.max_length, capacity, self.options))
         if self.kernels and self.place.can_capture and not self.options.enforce_eager:
             runner.capture_graphs(runner.graph_shapes(self.token_budget))
-            if self.place is ALONE:
+            if not self.place.has_collectives:
                 runner.capture_piecewise_graphs(self.token_budget)
         if self.place.experts:
             self.place.experts.fixed_sizes = False  # the graphs keep theirs
@@ -94,7 +93,7 @@ class _Startup:
         trial = self._new_runner(Capacity(self.model.cache.page_size, 1, slots), self.max_length)
         warm_up = partial(self._warm_up, trial)
         # Ranks could disagree on which blocks are alike, and then on how many collectives there are.
-        with warmup.without_repeats(trial.decoder) if self.place is ALONE else nullcontext():
+        with nullcontext() if self.place.has_collectives else warmup.without_repeats(trial.decoder):
             fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
         working_bytes = _working_bytes(trial, self.token_budget)
         del trial, warm_up
@@ -115,9 +114,7 @@ class _Startup:
 
     def _new_runner(self, capacity: Capacity, length: int) -> Runner:
         model, vocab = self.model, self.source.architecture.sizes.vocab
-        speculates = self.options.speculation and model.decoder.is_last
-        kind = partial(SpeculativeRunner, drafter=model.drafter) if speculates else Runner
-        return kind(
+        return Runner(
             model.decoder,
             model.cache,
             capacity,
@@ -125,6 +122,7 @@ class _Startup:
             max_length=length,
             device=self.device,
             kernels=self.kernels,
+            drafter=model.drafter,
         )
 
     def _describe(self, runner: Runner) -> EngineInfo:

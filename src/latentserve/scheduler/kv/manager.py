@@ -127,8 +127,10 @@ class KVCacheManager:
         return orders
 
     def reset_prefix_cache(self) -> None:
-        for pool in (self._pages, self._snapshots, *self._tiers):
-            pool.forget_all()
+        self._pages.forget_all()
+        self._snapshots.forget_all()
+        for tier in self._tiers:
+            tier.forget_all()
 
     def _fetch_prefix(self, tier: HostTier, keys: PrefixKeys, reusable: int) -> bool:
         """Bring what the tier has of the prefix into the device's prefix cache, where `admit` finds it like any other.

@@ -16,7 +16,7 @@ class TierPool:
         self._stashes: list[tuple[int, int]] = []
         self._fetches: dict[bytes, tuple[int, int]] = {}
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._place_of
 
     def keep(self, key: bytes) -> None:

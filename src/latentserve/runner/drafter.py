@@ -9,22 +9,17 @@ from latentserve.cache.tensors import Cache
 from latentserve.models.drafters import Drafter
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.ops.sampling.drafts import Frontier, resume
+from latentserve.ops.sampling.drafts import Frontier
 from latentserve.ops.sampling.reference import SamplerState, sample_tokens
 from latentserve.protocol.step import LAST_SAMPLED, Work
-from latentserve.runner.graphs import Graph, Loaded, capture, load
+from latentserve.runner.graphs import Graph, LoadedStep, capture, load
 from latentserve.runner.inputs import Outline, Shape, StepInputs, unpack
 
 
 class Verified(NamedTuple):
-    rows: Tensor  # of the batch, that were drawn from
-    drawn: Tensor  # one token for each
-    last_rows: Tensor  # for each drawing sequence, the last that was kept
-
-
-def resume_step(step: Loaded, frontier: Frontier, lookahead: int) -> None:
-    token_ids, positions, _ = step.columns()
-    resume(token_ids, positions, step.packed[step.shape.sections()[3]].view(-1, 4), frontier, lookahead)
+    rows: Tensor  # of the batch, that were sampled from
+    sampled: Tensor  # one token for each
+    last_rows: Tensor  # for each sequence among them, the last that was kept
 
 
 class Proposer:
@@ -32,7 +27,7 @@ class Proposer:
         self, drafter: Drafter, cache: Cache, frontier: Frontier, sampler: SamplerState, page_table: Tensor
     ) -> None:
         self._network, self._lookahead = drafter.network, drafter.lookahead
-        self._cache, self._frontier, self._sampler, self._page_table = cache, frontier, sampler, page_table
+        self._cache, self._frontier, self._sampler_state, self._page_table = cache, frontier, sampler, page_table
         self._device = page_table.device
         self._graphs: list[Graph] = []
         self._states = torch.empty(0)  # the graphs' input
@@ -44,15 +39,15 @@ class Proposer:
         self._states = torch.zeros_like(self._network.start(targets[-1].hidden))
         self._graphs = capture([graph.shape for graph in targets], forward, self._device)
 
-    def propose(self, step: Loaded, hidden: Tensor, verified: Verified | None) -> None:
+    def propose(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> None:
         """Leave in the frontier the drafts that each `Work` asks for."""
         states = self._follow(step, hidden, verified)
-        drawing = step.inputs.sampled_work
+        sampling = step.inputs.sampled_work
         # Those that want the most come first, so that each round takes a prefix of the last.
-        order = sorted((i for i, each in enumerate(drawing) if each.proposals), key=lambda i: -drawing[i].proposals)
+        order = sorted((i for i, each in enumerate(sampling) if each.proposals), key=lambda i: -sampling[i].proposals)
         if not order or verified is None:
             return
-        work = [drawing[index] for index in order]
+        work = [sampling[index] for index in order]
         states = embed(verified.last_rows.index_select(0, to_device(order, self._device)), states)
         slots = to_device([each.slot for each in work], self._device)
         positions = self._frontier.positions.index_select(0, slots)
@@ -61,14 +56,14 @@ class Proposer:
             count = len(work)
             if made >= self._lookahead:
                 states = self._advance(work, made, states[:count])
-            drafts = self._choose(self._network.logits(states[:count]), slots[:count], positions[:count] + made)
+            drafts = self._sample(self._network.logits(states[:count]), slots[:count], positions[:count] + made)
             self._frontier.tokens[:, 1 + made][slots[:count]] = drafts
 
-    def _choose(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """With the noise that the target will have there, so that the two agree as far as their logits do."""
-        return sample_tokens(logits, slots, positions, self._sampler, None, record=False)
+        return sample_tokens(logits, slots, positions, self._sampler_state, None, record=False)
 
-    def _follow(self, step: Loaded, hidden: Tensor, verified: Verified | None) -> Tensor:
+    def _follow(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> Tensor:
         """The same spans as the target's. The rows of rejected drafts are overwritten later, as the target's are."""
         if step.graph is not None:
             graph = next(each for each in self._graphs if each.shape == step.shape)
@@ -79,7 +74,7 @@ class Proposer:
                 following = [token for each in step.inputs.work for token in (*each.token_ids[1:], each.following)]
                 token_ids[:tokens] = to_device(following, self._device)
             if verified is not None:
-                token_ids[verified.rows] = verified.drawn
+                token_ids[verified.rows] = verified.sampled
         return self._run(step, self._network.start(hidden))
 
     def _advance(self, work: list[Work], made: int, states: Tensor) -> Tensor:
@@ -89,10 +84,10 @@ class Proposer:
             Work(each.slot, each.start + len(each.token_ids) + offset, [LAST_SAMPLED - made], False) for each in work
         ]
         step = load(StepInputs(spans), self._graphs, self._device)
-        resume_step(step, self._frontier, self._lookahead)
+        step.resume(self._frontier, self._lookahead)
         return self._run(step, states)
 
-    def _run(self, step: Loaded, states: Tensor) -> Tensor:
+    def _run(self, step: LoadedStep, states: Tensor) -> Tensor:
         if step.graph is None:
             return self._forward(states, step.packed, step.shape, step.inputs.outline)
         if self._lookahead:
@@ -101,5 +96,5 @@ class Proposer:
         return step.graph.hidden
 
     def _forward(self, states: Tensor, packed: Tensor, shape: Shape, outline: Outline) -> Tensor:
-        tables = self._sampler.last_tokens, self._page_table, self._cache.page_size
+        tables = self._sampler_state.last_tokens, self._page_table, self._cache.page_size
         return self._network.forward(states, unpack(packed, shape, outline, *tables), self._cache)
