@@ -6,7 +6,10 @@ import pytest
 import torch
 from torch import distributed as dist
 
+from latentserve import LLM
+from latentserve.cli import check
 from latentserve.engine.executor import LocalExecutor
+from latentserve.models import builtin
 from latentserve.parallel.distributed import Processes
 from latentserve.parallel.experts import ExpertRanks
 from latentserve.parallel.place import Place
@@ -68,3 +71,13 @@ def test_two_ranks(checkpoint, layout):
     """Over NCCL if there are two GPUs."""
     with checkpoint.llm(**ON_GPU | layout) as llm:
         assert_close_to_transformers(checkpoint, llm)
+
+
+@pytest.mark.parametrize("name", ["mla", "compressed"])
+def test_two_ranks_keep_every_token_near_float32(name, tmp_path):
+    case = check.CASES[name]
+    folder = builtin.write_checkpoint(tmp_path, case.config)
+    with LLM(folder, **check.ENGINE | TENSOR) as llm:
+        results = check.generate(llm, builtin.VOCAB, check.BATCHES, 16)
+    prefill, decode = check.errors_from_float32(folder, {}, results)
+    assert check.report(f"{name} prefill", prefill, case.limits) & check.report(f"{name} decode", decode, case.limits)

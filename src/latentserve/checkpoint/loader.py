@@ -38,6 +38,8 @@ class Loader:
     ) -> None:
         self.device, self.dtype, self.scheme = device, dtype, scheme or Scheme()
         self.bytes = 0
+        # What an unquantised checkpoint would hold, by name: the whole shape, the dtype, and how to draw it.
+        self.requested: dict[str, tuple[tuple[int, ...], torch.dtype, Init]] = {}
         self._headers = headers
         self._unclaimed = set(headers or ())
         self._copies: list[Copy] = []
@@ -67,6 +69,7 @@ class Loader:
         """
         shape = sum(len(part.rows) for part in parts), len(parts[0].columns)
         deviation = gain * parts[0].shape[1] ** -0.5
+        self.requested |= {f"{part.module}.weight": (part.shape, self.dtype, normal(deviation)) for part in parts}
         format, *others = {self._format(part) for part in parts}
         if quantisable and format is not None and not others:
             return self._quantised(parts, shape, format, deviation)
@@ -101,6 +104,7 @@ class Loader:
 
         A tensor of indices, which kernels use as addresses, must lie in `range(below)`.
         """
+        self.requested[name] = shape, dtype, draw
         rows = range(shape[0]) if rows is None else rows
         target = self._allocate((len(rows), *shape[1:]), dtype, draw)
 

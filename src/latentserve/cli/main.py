@@ -15,6 +15,7 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "bench": "time the standard workloads against the device's limits",
     "plan": "show which layouts over several GPUs fit a model",
+    "check": "test the kernels on this machine's GPUs against float32",
 }
 
 
