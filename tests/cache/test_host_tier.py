@@ -26,7 +26,7 @@ PAGE = 4
     [("latent", 64, None), ("sparse", 64, "mtp"), ("delta", 64, None), ("compressed", 256, "mtp")],
 )
 def test_an_evicted_prefix_returns(monkeypatch, poisoned_memory, device, kind, page, method):
-    monkeypatch.setattr(host_memory, "PIECE_BYTES", 1)  # a page a piece, so that the buffers are used in turn
+    monkeypatch.setattr(host_memory, "BUFFER_BYTES", 1)  # a page a buffer, so that the buffers are used in turn
     prompts = random_prompts(*[2 * page + 3] * 3)
     options = {"num_gpu_blocks_override": 3, "kv_offloading_size": 0.01, "max_num_seqs": 2, "device": device}
     options |= {"speculative_config": method and {"method": method}}
@@ -44,7 +44,7 @@ def test_an_evicted_prefix_returns(monkeypatch, poisoned_memory, device, kind, p
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_others_go_on_while_a_prefix_is_fetched(monkeypatch, poisoned_memory, device):
-    monkeypatch.setattr(host_memory, "PIECE_BYTES", 1)
+    monkeypatch.setattr(host_memory, "BUFFER_BYTES", 1)
     first, second, other = random_prompts(390, 500, 3)
     with tiny_llm("latent", num_gpu_blocks_override=8, kv_offloading_size=0.01, device=device) as llm:
         computed = run(llm, [first], GREEDY)

@@ -1,10 +1,13 @@
-"""Which blocks the warmup may leave out."""
+"""Which blocks the warm-up may leave out."""
 
+import pytest
 import torch
 
 from benchmarks.shapes import shape, write_shape
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout
+from latentserve.parallel.place import find_place
 from latentserve.runner.startup.warmup import without_repeats
 
 
@@ -27,3 +30,17 @@ def test_a_layer_with_one_matrix_in_another_format_is_no_repeat():
     mixed = fp8 | {"modules_to_not_convert": ["model.layers.5.self_attn.o_proj"]}
     assert distinct_blocks("deepseek-v3").count("MLA") == 1
     assert distinct_blocks("deepseek-v3", quantization_config=mixed).count("MLA") == 2
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ({}, False),
+        ({"data": 2}, False),
+        ({"tensor": 2}, True),
+        ({"pipeline": 2}, True),
+        ({"data": 2, "expert": True}, True),
+    ],
+)
+def test_only_ranks_that_share_a_model_must_warm_up_in_step(sizes, expected):
+    assert find_place(Layout(**sizes), 0).has_collectives == expected

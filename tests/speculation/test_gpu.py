@@ -1,4 +1,4 @@
-"""Drafts on the real kernels, in graphs, with the next step launched ahead."""
+"""Drafts on the real kernels, in graphs, with overlap scheduling."""
 
 import pytest
 import torch

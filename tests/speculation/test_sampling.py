@@ -1,4 +1,4 @@
-"""Drafts change neither what is drawn nor how a request ends."""
+"""Drafts change neither what is sampled nor how a request ends."""
 
 import json
 from collections import Counter

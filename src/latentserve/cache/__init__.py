@@ -1,1 +1,1 @@
-"""Internal. What layers store, who holds which page or slot, and the tensors behind them."""
+"""Internal. The KV cache: what layers declare that they store, and the tensors behind it."""

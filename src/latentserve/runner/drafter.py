@@ -41,7 +41,7 @@ class Proposer:
 
     def propose(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> None:
         """Leave in the frontier the drafts that each `Work` asks for."""
-        states = self._follow(step, hidden, verified)
+        states = self._extend(step, hidden, verified)
         sampling = step.inputs.sampled_work
         # Those that want the most come first, so that each round takes a prefix of the last.
         order = sorted((i for i, each in enumerate(sampling) if each.proposals), key=lambda i: -sampling[i].proposals)
@@ -55,7 +55,7 @@ class Proposer:
             work = [each for each in work if each.proposals > made]
             count = len(work)
             if made >= self._lookahead:
-                states = self._advance(work, made, states[:count])
+                states = self._decode(work, made, states[:count])
             drafts = self._sample(self._network.logits(states[:count]), slots[:count], positions[:count] + made)
             self._frontier.tokens[:, 1 + made][slots[:count]] = drafts
 
@@ -63,8 +63,8 @@ class Proposer:
         """With the noise that the target will have there, so that the two agree as far as their logits do."""
         return sample_tokens(logits, slots, positions, self._sampler_state, None, record=False)
 
-    def _follow(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> Tensor:
-        """The same spans as the target's. The rows of rejected drafts are overwritten later, as the target's are."""
+    def _extend(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> Tensor:
+        """Run over the target's spans. The cache rows of rejected drafts are overwritten later, as the target's are."""
         if step.graph is not None:
             graph = next(each for each in self._graphs if each.shape == step.shape)
             step = step._replace(packed=graph.packed.copy_(step.packed), graph=graph)
@@ -77,8 +77,8 @@ class Proposer:
                 token_ids[verified.rows] = verified.sampled
         return self._run(step, self._network.start(hidden))
 
-    def _advance(self, work: list[Work], made: int, states: Tensor) -> Tensor:
-        """Take in each sequence's newest frontier token."""
+    def _decode(self, work: list[Work], made: int, states: Tensor) -> Tensor:
+        """A decode step of the drafter, on each sequence's newest token in the frontier."""
         offset = made - self._lookahead
         spans = [
             Work(each.slot, each.start + len(each.token_ids) + offset, [LAST_SAMPLED - made], False) for each in work

@@ -100,7 +100,7 @@ class Runner:
                 step.resume(self.frontier, lookahead=0)
             hidden = self._run(step)
             if self.host:
-                self.host.land()
+                self.host.finish()
             if self.proposer and plan.work:
                 self._to_draft = step, hidden, plan
             else:

@@ -1,4 +1,4 @@
-"""The fastest that this device reads and multiplies, measured."""
+"""The device's roofline: its memory bandwidth and its GEMM rate, measured."""
 
 import time
 from collections.abc import Callable

@@ -91,16 +91,13 @@ class _Startup:
         """A trial runner with one page compiles the kernels, and then shows what a step needs."""
         slots = self._capacity(self._usable(utilization=1)).slots
         trial = self._new_runner(Capacity(self.model.cache.page_size, 1, slots), self.max_length)
-        warm_up = partial(self._warm_up, trial)
+        warm_up = partial(warmup.warm_up, trial, warmup.every_variant(trial, self.token_budget))
         # Ranks could disagree on which blocks are alike, and then on how many collectives there are.
         with nullcontext() if self.place.has_collectives else warmup.without_repeats(trial.decoder):
             fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
         working_bytes = _working_bytes(trial, self.token_budget)
         del trial, warm_up
         return self._usable() - working_bytes - memory.unmeasured_bytes(self.model.cache, self.options)
-
-    def _warm_up(self, trial: Runner) -> None:
-        warmup.warm_up(trial, warmup.every_variant(trial, self.token_budget))
 
     def _usable(self, utilization: float | None = None) -> int:
         utilization = utilization or self.options.gpu_memory_utilization

@@ -1,4 +1,4 @@
-"""Made-up steps that between them reach every kernel variant, and the peak of memory."""
+"""Warm-up: dummy steps that between them reach every kernel variant, and the peak of memory."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -28,21 +28,21 @@ def warm_up(runner: Runner, plans: Iterator[Plan]) -> None:
 def without_repeats(decoder: Decoder) -> Iterator[None]:
     """Leaves out the blocks that are built like an earlier one. They would only ask for the same kernels again."""
     blocks = decoder.blocks
-    decoder.blocks = list({_build(block): block for block in blocks}.values())
+    decoder.blocks = list({_signature(block): block for block in blocks}.values())
     try:
         yield
     finally:
         decoder.blocks = blocks
 
 
-def _build(part: object) -> object:
+def _signature(part: object) -> object:
     """A key for all of a block but the values in its tensors."""
     if isinstance(part, Tensor):
         return part.shape, part.stride(), part.storage_offset(), part.dtype
     if isinstance(part, list | tuple):
-        return type(part), *map(_build, part)
+        return type(part), *map(_signature, part)
     if type(part).__module__.startswith("latentserve") and hasattr(part, "__dict__"):
-        return type(part), _build(list(vars(part).items()))
+        return type(part), _signature(list(vars(part).items()))
     return part if isinstance(part, Hashable) else id(part)
 
 
