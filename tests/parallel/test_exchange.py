@@ -53,7 +53,7 @@ def test_the_exchange_matches_experts_at_home(counts, shards, favourites, fixed_
         x, ids, weights = steps[layout.position(rank).replica]
         place.experts.fixed_sizes = fixed_sizes
         own = experts_of(gate_up, down, place.experts.owned(NUMBER))
-        return place.tensor.all_reduce(place.experts.run(x, ids, weights, own, place.tensor.on_first(x)))
+        return place.tensor.all_reduce(place.experts.run(x, ids, weights, own, None if place.tensor.rank else x))
 
     with mock.patch("latentserve.parallel.experts.CHUNK_ROWS", chunk):
         results = on_every_rank(layout, work)

@@ -1,6 +1,7 @@
-"""What a layer is built from: its weights, by name, and a place to declare its storage."""
+"""What a block is, and what it is built from: its weights, by name, and a place to declare its storage."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
@@ -11,19 +12,33 @@ from latentserve.cache.storage import Storage
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Init, Loader, Part, constant
 from latentserve.ops.batch import Batch
+from latentserve.ops.mhc.reference import StreamMixer
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 from latentserve.parallel.experts import ExpertRanks
 from latentserve.parallel.group import Group
 from latentserve.parallel.place import Stage
 
-# Attention or a feed-forward network: (x, batch, cache) -> x + f(norm(x)), for x of [tokens, hidden].
-Block = Callable[[Tensor, Batch, Cache], Tensor]
 Split = Literal["rows", "columns"] | None
 S = TypeVar("S", bound=Storage)
 
 # Dummy matrices that write into the residual stream are this much smaller, so that tokens spread over the experts.
 RESIDUAL_GAIN = 0.1
+
+
+class Block(ABC):
+    """Attention or a feed-forward network, with the norm before it. The decoder joins its output to the stream."""
+
+    mhc: StreamMixer | None = None  # the hyper-connection that replaces its residual connection, if any
+
+    @property
+    @abstractmethod
+    def piecewise(self) -> bool:
+        """Whether piecewise graphs can hold it: outside `Batch.by_span`, it reads only token ids and token slots."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
+        """This rank's partial sum of f(norm(x)), [tokens, hidden]. Its last GEMM adds `residual`, if one is given."""
 
 
 @dataclass(frozen=True)

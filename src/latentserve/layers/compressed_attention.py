@@ -9,7 +9,7 @@ from latentserve.cache.storage import Ring
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import constant
 from latentserve.layers.attention_cache import AttentionCache
-from latentserve.layers.builder import Builder
+from latentserve.layers.builder import Block, Builder
 from latentserve.layers.indexer import IndexKeys
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
@@ -109,11 +109,13 @@ class Entries:
         return rows, batch.once(("all entries", self.ratio), lambda: select_all_entries(batch, self.ratio))
 
 
-class CompressedAttention:
-    """Adds no residual. At ratio 0 there is only the window."""
+class CompressedAttention(Block):
+    """At ratio 0 there is only the sliding window."""
+
+    piecewise = False
 
     def __init__(self, builder: Builder, config: CompressedAttentionConfig, ratio: int, norm: Norm) -> None:
-        self.config, self.norm, self.group = config, norm, builder.group
+        self.config, self.norm = config, norm
         self.groups = len(builder.group.share(config.groups, "output groups of attention heads"))
         self.heads = config.heads // config.groups * self.groups
         self.rope = (config.entry_rope if ratio else config.window_rope).build(builder.device)
@@ -132,7 +134,7 @@ class CompressedAttention:
         self.out_down = builder.linear("wo_a", ranks, all_heads // config.groups, "rows")
         self.out = builder.output("wo_b", hidden, ranks)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         config, ring, normed = self.config, cache[self.window], x.new_empty(x.shape)
         q_low, kv = linear(x, self.q_kv, norm=self.norm, normed=normed).split([config.q_rank, config.width], 1)
         queries, split = linear(q_low, self.q_up, norm=self.q_norm), self.heads * config.width
@@ -143,7 +145,7 @@ class CompressedAttention:
         keep_last_rows(ring, keys, batch)
         rotate_back(attended, batch.positions, self.rope)
         low_rank = grouped_linear(attended.view(len(x), self.groups, -1), self.out_down)
-        return self.group.all_reduce(linear(low_rank.flatten(1), self.out))
+        return linear(low_rank.flatten(1), self.out, residual=residual)
 
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch) -> Tensor:
         window, short, out = self.config.window, batch.num_decode_tokens, q.new_empty(q.shape)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.layers.attention_cache import AttentionCache
-from latentserve.layers.builder import Builder
+from latentserve.layers.builder import Block, Builder
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import linear
@@ -24,9 +24,11 @@ class GQAConfig:
     rope: RopeConfig
 
 
-class GQA:
+class GQA(Block):
+    piecewise = False
+
     def __init__(self, builder: Builder, config: GQAConfig, norm: Norm) -> None:
-        self.norm, self.group, self.width = norm, builder.group, config.head_width
+        self.norm, self.width = norm, config.head_width
         self.heads = len(builder.group.share(config.heads, "attention heads"))
         kv_builder = replace(builder, group=_key_value_group(builder.group, config.kv_heads))
         kv_heads = len(kv_builder.group.share(config.kv_heads, "key-value heads"))
@@ -39,12 +41,12 @@ class GQA:
         self.rope = config.rope.build(builder.device)
         self.keys_values = AttentionCache(builder, 2 * kv_heads * self.width, parts=2 * kv_heads, value_parts=kv_heads)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         qkv = linear(x, self.qkv, norm=self.norm).unflatten(1, (-1, self.width))
         rows = self.keys_values.rows(cache)
         rotate_and_store(qkv, self.heads, self.rope, rows, batch)
         attended = gqa_attention(qkv[:, : self.heads], rows, batch, self.width**-0.5)
-        return self.group.all_reduce(linear(attended.flatten(1), self.out, residual=self.group.on_first(x)))
+        return linear(attended.flatten(1), self.out, residual=residual)
 
 
 def _key_value_group(group: Group, kv_heads: int) -> Group:

@@ -11,7 +11,7 @@ from latentserve.cache.storage import Ring, State
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Init, normal
 from latentserve.errors import ConfigError
-from latentserve.layers.builder import Builder
+from latentserve.layers.builder import Block, Builder
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.kda.reference import (
@@ -37,14 +37,16 @@ class KDAConfig:
     norm_eps: float
 
 
-class KDA:
+class KDA(Block):
+    piecewise = True
+
     def __init__(self, builder: Builder, config: KDAConfig, norm: Norm) -> None:
         if config.width < NARROWEST_ON_GPU and builder.device.type == "cuda" and builder.dtype == torch.bfloat16:
             raise ConfigError(
                 f"The delta attention heads have a head_dim of {config.width}, and the GPU kernels need "
                 f"{NARROWEST_ON_GPU} or more. Use dtype='float32' or device='cpu'."
             )
-        self.norm, self.group, self.width = norm, builder.group, config.width
+        self.norm, self.width = norm, config.width
         self.heads = len(builder.group.share(config.heads, "delta attention heads"))
         hidden, width, channels = config.hidden, config.width, config.heads * config.width
         self.projections = builder.stack(
@@ -62,7 +64,7 @@ class KDA:
             builder.declare(State((self.heads,), torch.int32)),
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         heads, width = self.heads, self.width
         qkv, low_rank, beta = linear(x, self.projections, norm=self.norm).split(
             [3 * heads * width, 2 * width, heads], 1
@@ -71,7 +73,7 @@ class KDA:
         inputs = qkv.unflatten(1, (3, heads, width)), gates.unflatten(2, (heads, width)), beta
         out = x.new_empty(len(x), heads, width)
         batch.by_span(partial(self._attend, cache), *inputs, out)
-        return self.group.all_reduce(linear(out.flatten(1), self.out, residual=self.group.on_first(x)))
+        return linear(out.flatten(1), self.out, residual=residual)
 
     def _attend(self, cache: Cache, batch: Batch, qkv: Tensor, gates: Tensor, beta: Tensor, out: Tensor) -> None:
         inputs, slots = KDAInputs(qkv, gates, beta), KDACache(*(cache[storage] for storage in self.storages))

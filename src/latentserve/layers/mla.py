@@ -7,7 +7,7 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.layers.attention_cache import AttentionCache
-from latentserve.layers.builder import Builder
+from latentserve.layers.builder import Block, Builder
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import grouped_linear, linear
@@ -29,9 +29,11 @@ class MLAConfig:
     latent_norm_eps: float
 
 
-class MLA:
+class MLA(Block):
+    piecewise = True
+
     def __init__(self, builder: Builder, config: MLAConfig, norm: Norm) -> None:
-        self.config, self.norm, self.group = config, norm, builder.group
+        self.config, self.norm = config, norm
         self.heads = len(builder.group.share(config.heads, "attention heads"))
         self.row_width = config.kv_rank + config.rotary_width
         q_rows = config.heads * (config.nope_width + config.rotary_width)
@@ -50,11 +52,11 @@ class MLA:
         self.rope = config.rope.build(builder.device) if config.rope else None
         self.latents = AttentionCache(builder, self.row_width, parts=2)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         q, kv = self.project(x)
         out = x.new_empty(len(x), self.heads, self.config.value_width)
         batch.by_span(partial(self.attend, cache), q, kv, out)
-        return self.finish(out, x)
+        return linear(out.flatten(1), self.out, residual=residual)
 
     def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return q, [tokens, heads, nope + rotary], and kv. The buffers receive the inputs of the two projections."""
@@ -73,6 +75,3 @@ class MLA:
             grouped_linear(latent, self.kv_up, skip=config.nope_width, out=out[:short])
         if batch.prefill_spans:
             mla_prefill(q, self.kv_up, rows, batch, config.scale, out)
-
-    def finish(self, attended: Tensor, x: Tensor) -> Tensor:
-        return self.group.all_reduce(linear(attended.flatten(1), self.out, residual=self.group.on_first(x)))

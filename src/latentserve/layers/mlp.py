@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.layers.builder import Builder
+from latentserve.layers.builder import Block, Builder
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import gated_linear, linear
 from latentserve.ops.norm.reference import Norm
@@ -12,7 +12,9 @@ ProjectionNames = tuple[str, str, str]  # gate, up, down
 USUAL_NAMES: ProjectionNames = ("gate_proj", "up_proj", "down_proj")
 
 
-class MLP:
+class MLP(Block):
+    piecewise = True
+
     def __init__(
         self,
         builder: Builder,
@@ -22,13 +24,9 @@ class MLP:
         names: ProjectionNames = USUAL_NAMES,
         limit: float | None = None,
     ) -> None:
-        self.norm, self.limit, self.group = norm, limit, builder.group
+        self.norm, self.limit = norm, limit
         self.gate_up = builder.stack(*(builder.part(name, width, hidden, "rows") for name in names[:2]))
         self.down = builder.output(names[2], hidden, width)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        return self.group.all_reduce(self.partial(x, self.group.on_first(x)))
-
-    def partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """This rank's term of the sum."""
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         return linear(gated_linear(x, self.gate_up, norm=self.norm, limit=self.limit), self.down, residual=residual)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Part, constant
-from latentserve.layers.builder import RESIDUAL_GAIN, Builder
+from latentserve.layers.builder import RESIDUAL_GAIN, Block, Builder
 from latentserve.layers.mlp import MLP, USUAL_NAMES, ProjectionNames
 from latentserve.ops.batch import Batch
+from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import linear
 from latentserve.ops.moe.experts import Experts, run_experts
 from latentserve.ops.moe.routing import Routing, route
@@ -29,11 +30,14 @@ class MoEConfig:
     limit: float | None = None
 
 
-class MoE:
+class MoE(Block):
     """Shared experts that are stored like the routed ones join them, which saves their own two launches."""
 
-    def __init__(self, builder: Builder, config: MoEConfig, norm: Norm) -> None:
-        self.config, self.norm, self.group = config, norm, builder.group
+    piecewise = True
+
+    def __init__(self, builder: Builder, config: MoEConfig, norm: Norm, hash_table: Tensor | None = None) -> None:
+        """`hash_table`, [vocabulary, top_k], names each token's experts. The router then only weighs them."""
+        self.config, self.norm, self.hash_table = config, norm, hash_table
         self.router = builder.loader.matrix([builder.part("gate", config.routed, config.hidden)], quantisable=False)
         self.bias = builder.tensor(config.bias_name, (config.routed,), constant(0)) if config.bias_name else None
 
@@ -59,11 +63,8 @@ class MoE:
             self.counter = torch.zeros(config.routed, dtype=torch.int64, device=builder.device)
             builder.expert_counters[builder.prefix] = self.counter
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        return self.mix(x, batch, residual=x)
-
-    def mix(self, x: Tensor, batch: Batch, residual: Tensor | None, chosen: Tensor | None = None) -> Tensor:
-        """residual + experts(norm(x)). `chosen`, [tokens, top_k], replaces the router's selection."""
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
+        chosen = None if self.hash_table is None else embed(batch.token_ids, self.hash_table)
         normed = x.new_empty(x.shape)
         logits = linear(x, self.router, norm=self.norm, normed=normed, out_dtype=torch.float32)
         routing = self.config.routing
@@ -71,11 +72,9 @@ class MoE:
         if self.counter is not None:
             routed = ids[:, : routing.top_k].flatten()
             self.counter.index_add_(0, routed.clamp(min=0), (routed >= 0).long())
-        if residual is not None:
-            residual = self.group.on_first(residual)
         if self.shared is not None:
-            residual = self.shared.partial(normed, residual)
-        return self.group.all_reduce(self._run_experts(normed, ids, weights, self.experts, residual))
+            residual = self.shared(normed, batch, cache, residual)
+        return self._run_experts(normed, ids, weights, self.experts, residual)
 
 
 def _expert_parts(

@@ -10,7 +10,7 @@ from latentserve.layers.builder import Builder
 from latentserve.layers.indexer import Indexer, IndexerConfig
 from latentserve.layers.mla import MLA, MLAConfig
 from latentserve.ops.batch import SCRATCH_BYTES, Batch
-from latentserve.ops.gemm.reference import grouped_linear
+from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.attention import Selection, sparse_attention
@@ -25,12 +25,12 @@ class SparseAttention(MLA):
         self.indexer = Indexer(builder / "indexer", indexer)
         self.top_k = indexer.top_k
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
         q, kv = self.project(x, normed, q_normed)
         out = x.new_empty(len(x), self.heads, self.config.value_width)
         batch.by_span(partial(self._select_and_attend, cache), normed, q_normed, q, kv, out)
-        return self.finish(out, x)
+        return linear(out.flatten(1), self.out, residual=residual)
 
     def _select_and_attend(
         self, cache: Cache, batch: Batch, normed: Tensor, q_normed: Tensor, q: Tensor, kv: Tensor, out: Tensor

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from latentserve.cache.storage import CacheLayout
+from latentserve.checkpoint.loader import Loader
 from latentserve.layers.builder import Builder
 from latentserve.models.decoder import Decoder
 from latentserve.models.drafters import Drafter, build_drafter
@@ -23,12 +24,14 @@ class Assembly:
 
     @property
     def weight_bytes(self) -> int:
-        return self.builder.loader.bytes + (self.drafter.own_bytes if self.drafter else 0)
+        return sum(loader.bytes for loader in self._loaders())
 
     def fill(self, seed: int) -> None:
-        self.builder.loader.fill(seed)
-        if self.drafter:
-            self.drafter.fill(seed)
+        for loader in self._loaders():
+            loader.fill(seed)
+
+    def _loaders(self) -> list[Loader]:
+        return [self.builder.loader] + ([self.drafter.loader] if self.drafter and self.drafter.loader else [])
 
 
 def assemble(source: ModelSource, device: torch.device, dtype: torch.dtype, place: Place) -> Assembly:

@@ -1,9 +1,9 @@
 """What every family shares: embeddings, a stack of layers, and the head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from latentserve.models.raw_config import RawConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import linear
+from latentserve.ops.mhc.reference import read_streams, write_streams
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 
@@ -41,6 +42,19 @@ class Sizes:
         )
 
 
+class Predictor(Protocol):
+    """A network that drafts, such as an MTP layer. Its states are [tokens, any size], contiguous."""
+
+    def start(self, hidden: Tensor) -> Tensor:
+        """The state that stands for the output of `Decoder.forward`."""
+
+    def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """At position p, from the state at p and the token at p + 1 (the batch's id), a state like that at p + 1."""
+
+    def logits(self, state: Tensor) -> Tensor:
+        """[rows, vocabulary] float32, for states from `forward`."""
+
+
 @dataclass(frozen=True)
 class Architecture(ABC):
     """A family's normalised config, which knows its tensors' names and how to build its layers."""
@@ -57,13 +71,17 @@ class Architecture(ABC):
     def layer(self, builder: Builder, index: int) -> list[Block]:
         """The blocks of one layer. The builder's prefix is that layer's."""
 
-    def entry(self, builder: Builder) -> list[Block]:
-        """Blocks between the embedding and the first layer."""
-        return []
+    def entry(self, embeddings: Tensor) -> Tensor:
+        """The first layer's input."""
+        return embeddings
 
-    def exit(self, builder: Builder) -> list[Callable[[Tensor], Tensor]]:
+    def exit(self, builder: Builder) -> Callable[[Tensor], Tensor]:
         """What lies between the last layer and the final norm. It runs only on the rows whose logits are wanted."""
-        return []
+        return lambda hidden: hidden
+
+    def predictor(self, builder: Builder, decoder: "Decoder") -> Predictor | None:
+        """The checkpoint's multi-token prediction (MTP) layer, if it has one. The builder has no prefix."""
+        return None
 
     def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and type of what a token carries from one layer to the next, and so between stages."""
@@ -89,7 +107,7 @@ class Decoder:
         """With `drafts`, the last stage keeps the embedding too."""
         sizes, self._stage = architecture.sizes, builder.stage
         is_first, self.is_last = self._stage.inlet is None, self._stage.outlet is None
-        self._stream = architecture.stream(builder.dtype)
+        self._group, self._entry, self._stream = builder.group, architecture.entry, architecture.stream(builder.dtype)
         # A vocabulary that the ranks do not divide is small beside the layers, and each rank keeps all of it.
         words = builder.unsplit() if sizes.vocab % builder.group.size else builder
         self._vocab_group, self._first_id = words.group, words.group.share(sizes.vocab, "tokens").start
@@ -99,12 +117,12 @@ class Decoder:
             name = f"{architecture.embedding_name}.weight"
             self.embedding = words.tensor(name, shape, normal(1), builder.dtype, split=True)
 
-        self.blocks = architecture.entry(builder) if is_first else []
+        self.blocks: list[Block] = []
         for index in self._stage.layers(sizes.layers):
             self.blocks += architecture.layer(builder / architecture.layers_name / index, index)
         if not self.is_last:
             return
-        self.exits = architecture.exit(builder)
+        self._exit = architecture.exit(builder)
         self.norm = builder.norm(architecture.norm_name, sizes.hidden, sizes.norm_eps)
         if tied:
             self.head = Weight(self.embedding, *self.embedding.shape)
@@ -117,19 +135,36 @@ class Decoder:
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
         """The output of this stage's last layer, a row for each token."""
         if self._stage.inlet is None:
-            x = self.embed(batch.token_ids)
+            x = self._entry(self.embed(batch.token_ids))
         else:
             shape, dtype = self._stream
             x = self._stage.inlet.broadcast(batch.token_ids.new_empty(len(batch.token_ids), *shape, dtype=dtype))
-        for block in self.blocks:
-            x = block(x, batch, cache)
+        x = self.run(self.blocks, x, batch, cache)
         return x if self._stage.outlet is None else self._stage.outlet.broadcast(x)
+
+    def run(self, blocks: Sequence[Block], x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """Pass the stream through blocks, each within its residual connection or its hyper-connection."""
+        for block in blocks:
+            if block.mhc is None:
+                x = self._join(block, x, batch, cache, residual=x)
+            else:
+                inputs, shares = read_streams(x, block.mhc)
+                x = write_streams(x, self._join(block, inputs, batch, cache, residual=None), shares)
+        return x
+
+    def _join(self, block: Block, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
+        """The sum of the ranks' partial sums, plus the residual.
+
+        On one rank the residual folds into the block's last GEMM. On several it is added last: it is much larger than
+        the partial sums, so within the all-reduce it would make every hop round more coarsely.
+        """
+        if residual is None or self._group.size == 1:
+            return self._group.all_reduce(block(x, batch, cache, residual))
+        return self._group.all_reduce(block(x, batch, cache, None)).add_(residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] float32, the same on every rank."""
-        for block in self.exits:
-            hidden = block(hidden)
-        return self.project(hidden, self.norm)
+        return self.project(self._exit(hidden), self.norm)
 
     def project(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self._vocab_group.gather_columns(linear(x, self.head, norm=norm, out_dtype=torch.float32))

@@ -62,9 +62,7 @@ class MtpLayer:
     def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
         token = rms_norm(self.decoder.embed(batch.token_ids), self.token_norm)
         x = linear(torch.cat([token, rms_norm(state, self.state_norm)], 1), self.merge)
-        for block in self.blocks:
-            x = block(x, batch, cache)
-        return rms_norm(x, self.norm)
+        return rms_norm(self.decoder.run(self.blocks, x, batch, cache), self.norm)
 
     def logits(self, state: Tensor) -> Tensor:
         return self.decoder.project(state, None)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
+from latentserve.checkpoint.loader import constant, normal
 from latentserve.errors import ConfigError
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.compressed_attention import (
@@ -17,20 +18,16 @@ from latentserve.layers.compressed_attention import (
     CompressedAttention,
     CompressedAttentionConfig,
 )
-from latentserve.layers.mhc import CloseStreams, HyperConfig, HyperConnection, open_streams
 from latentserve.layers.moe import MoE, MoEConfig
 from latentserve.layers.rope import RopeConfig
-from latentserve.models.decoder import Architecture, Decoder, Sizes
+from latentserve.models.decoder import Architecture, Decoder, Predictor, Sizes
 from latentserve.models.deepseek import check_routing
-from latentserve.models.predictor import Predictor
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.batch import Batch
-from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import linear
-from latentserve.ops.mhc.reference import STREAMS
+from latentserve.ops.mhc.reference import SHARES, STREAMS, StreamMixer, read_streams
 from latentserve.ops.moe.routing import Routing
-from latentserve.ops.norm.reference import Norm
 
 _COMPRESSED_KINDS = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": DENSE_RATIO}
 _RATIO_OF_KIND = {"sliding_attention": 0, **_COMPRESSED_KINDS}
@@ -46,9 +43,12 @@ _RENAMES = (
 
 @dataclass(frozen=True)
 class DeepSeekV4(Architecture):
+    """Hyper-connections (mHC) keep four residual streams, as one tensor of [tokens, 4 * hidden]."""
+
     attention: CompressedAttentionConfig
     mixture: MoEConfig
-    hyper: HyperConfig
+    mhc_eps: float
+    sinkhorn_iterations: int
     ratios: tuple[int, ...]  # by layer
     is_hashed: tuple[bool, ...]  # by layer
     has_drafter: bool
@@ -63,14 +63,15 @@ class DeepSeekV4(Architecture):
     def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
         return (STREAMS * self.sizes.hidden,), dtype
 
-    def entry(self, builder: Builder) -> list[Block]:
-        return [open_streams]
+    def entry(self, embeddings: Tensor) -> Tensor:
+        return embeddings.repeat(1, STREAMS)
 
     def layer(self, builder: Builder, index: int) -> list[Block]:
         return self.blocks(builder, self.ratios[index], self.is_hashed[index])
 
-    def exit(self, builder: Builder) -> list[Callable[[Tensor], Tensor]]:
-        return [CloseStreams(builder, "hc_head", self.hyper)]
+    def exit(self, builder: Builder) -> Callable[[Tensor], Tensor]:
+        mixer = self._mixer(builder, "hc_head", writes=False)
+        return lambda streams: read_streams(streams, mixer)[0]
 
     def predictor(self, builder: Builder, decoder: Decoder) -> Predictor | None:
         if self.drafter_variant:
@@ -78,7 +79,7 @@ class DeepSeekV4(Architecture):
                 f"config.json: {self.drafter_variant} describes a drafter that latentserve does not implement. "
                 "Speculate with the method 'ngram' instead, or not at all."
             )
-        return _Predictor(self, builder / "mtp" / 0, decoder) if self.has_drafter else None
+        return _MtpLayer(self, builder / "mtp" / 0, decoder) if self.has_drafter else None
 
     def rename(self, name: str) -> str:
         for saved, published in _RENAMES:
@@ -92,43 +93,40 @@ class DeepSeekV4(Architecture):
         hidden, eps = self.sizes.hidden, self.sizes.norm_eps
         attention = CompressedAttention(builder / "attn", self.attention, ratio, builder.norm("attn_norm", hidden, eps))
         norm = builder.norm("ffn_norm", hidden, eps)
-        experts = _Experts(builder / "ffn", self.mixture, norm, self.sizes.vocab if hashed else None)
-        return [
-            HyperConnection(builder, "hc_attn", self.hyper, attention),
-            HyperConnection(builder, "hc_ffn", self.hyper, experts),
-        ]
+        table = self._hash_table(builder / "ffn") if hashed else None
+        moe = MoE(builder / "ffn", replace(self.mixture, bias_name=None) if hashed else self.mixture, norm, table)
+        attention.mhc, moe.mhc = (self._mixer(builder, name, writes=True) for name in ("hc_attn", "hc_ffn"))
+        return [attention, moe]
+
+    def _mixer(self, builder: Builder, name: str, writes: bool) -> StreamMixer:
+        rows, columns = STREAMS + SHARES * writes, STREAMS * self.sizes.hidden
+        projection = builder.tensor(f"{name}_fn", (rows, columns), normal(columns**-0.5))
+        base = builder.tensor(f"{name}_base", (rows,), constant(0))
+        scale = builder.tensor(f"{name}_scale", (3 if writes else 1,), constant(1))
+        return StreamMixer(projection, base, scale, self.sizes.norm_eps, self.mhc_eps, self.sinkhorn_iterations)
+
+    def _hash_table(self, builder: Builder) -> Tensor:
+        experts, shape = self.mixture.routed, (self.sizes.vocab, self.mixture.routing.top_k)
+
+        def distinct(table: Tensor, generator: torch.Generator) -> None:
+            table.copy_(
+                torch.rand(len(table), experts, generator=generator, device=table.device).topk(shape[1]).indices
+            )
+
+        name = f"{builder.prefix}gate.tid2eid"
+        return builder.loader.tensor(name, shape, torch.int32, distinct, below=experts)
 
 
-class _Experts:
-    """A mixture without a residual. In a hashed layer a table names a token's experts, which the router weighs."""
-
-    def __init__(self, builder: Builder, config: MoEConfig, norm: Norm, hashed_vocab: int | None) -> None:
-        def draw_distinct(table: Tensor, generator: torch.Generator) -> None:
-            merit = torch.rand(len(table), config.routed, generator=generator, device=table.device)
-            table.copy_(merit.topk(table.shape[1]).indices)
-
-        self.table = None
-        if hashed_vocab:
-            config = replace(config, bias_name=None)
-            name, shape = f"{builder.prefix}gate.tid2eid", (hashed_vocab, config.routing.top_k)
-            self.table = builder.loader.tensor(name, shape, torch.int32, draw_distinct, below=config.routed)
-        self.mixture = MoE(builder, config, norm)
-
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        chosen = None if self.table is None else embed(batch.token_ids, self.table)
-        return self.mixture.mix(x, batch, residual=None, chosen=chosen)
-
-
-class _Predictor:
-    """Multi-token prediction. Its state is the four streams, before they are closed and normalised."""
+class _MtpLayer:
+    """A `Predictor` whose state is the four streams, before they are merged and normalised."""
 
     def __init__(self, model: DeepSeekV4, builder: Builder, decoder: Decoder) -> None:
         hidden, eps = model.sizes.hidden, model.sizes.norm_eps
-        self.decoder = decoder
+        self.decoder, self.entry = decoder, model.entry
         self.token_norm, self.token_in = builder.norm("enorm", hidden, eps), builder.linear("e_proj", hidden, hidden)
         self.stream_norm, self.stream_in = builder.norm("hnorm", hidden, eps), builder.linear("h_proj", hidden, hidden)
         self.blocks = model.blocks(builder, ratio=0, hashed=False)
-        self.close, self.norm = CloseStreams(builder, "hc_head", model.hyper), builder.norm("norm", hidden, eps)
+        self.exit, self.norm = model.exit(builder), builder.norm("norm", hidden, eps)
 
     def start(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -136,14 +134,12 @@ class _Predictor:
     def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
         tokens = linear(self.decoder.embed(batch.token_ids), self.token_in, norm=self.token_norm)
         each_stream = state.view(-1, tokens.shape[1])
-        opened = open_streams(tokens, batch, cache).view_as(each_stream)
+        opened = self.entry(tokens).view_as(each_stream)
         state = linear(each_stream, self.stream_in, norm=self.stream_norm, residual=opened).view_as(state)
-        for block in self.blocks:
-            state = block(state, batch, cache)
-        return state
+        return self.decoder.run(self.blocks, state, batch, cache)
 
     def logits(self, state: Tensor) -> Tensor:
-        return self.decoder.project(self.close(state), self.norm)
+        return self.decoder.project(self.exit(state), self.norm)
 
 
 def read(raw: RawConfig) -> DeepSeekV4:
@@ -153,9 +149,8 @@ def read(raw: RawConfig) -> DeepSeekV4:
         sizes=sizes,
         attention=_read_attention(raw, sizes),
         mixture=_read_mixture(raw, sizes.hidden),
-        hyper=HyperConfig(
-            sizes.hidden, sizes.norm_eps, raw.number("hc_eps", 1e-6), raw.integer("hc_sinkhorn_iters", 20)
-        ),
+        mhc_eps=raw.number("hc_eps", 1e-6),
+        sinkhorn_iterations=raw.integer("hc_sinkhorn_iters", 20),
         ratios=_read_ratios(raw, sizes.layers),
         is_hashed=_read_hashed_layers(raw, sizes.layers),
         has_drafter=raw.integer("num_nextn_predict_layers", 0, least=0) > 0,

@@ -9,8 +9,7 @@ from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Loader
 from latentserve.errors import ConfigError
 from latentserve.layers.builder import Builder
-from latentserve.models.decoder import Decoder
-from latentserve.models.predictor import Predictor, Predicts
+from latentserve.models.decoder import Decoder, Predictor
 from latentserve.models.source import ModelSource
 from latentserve.ops.batch import Batch
 from latentserve.options import Speculation
@@ -21,14 +20,6 @@ class Drafter:
     network: Predictor
     lookahead: int  # 1 if its row at a position takes in the next position's token, else 0
     loader: Loader | None = None  # of the weights that are not in the target's checkpoint
-
-    @property
-    def own_bytes(self) -> int:
-        return self.loader.bytes if self.loader else 0
-
-    def fill(self, seed: int) -> None:
-        if self.loader:
-            self.loader.fill(seed)
 
 
 class _WholeModel:
@@ -54,11 +45,9 @@ def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Dr
         return None
     if speculation.method == "draft_model":
         return _draft_model(source, speculation, builder)
-    architecture, remedy = source.architecture, "Use the speculative method ngram or draft_model instead."
+    remedy = "Use the speculative method ngram or draft_model instead."
     try:
-        layer = (
-            architecture.predictor(builder.within_replica(), decoder) if isinstance(architecture, Predicts) else None
-        )
+        layer = source.architecture.predictor(builder.within_replica(), decoder)
     except ConfigError as error:
         raise ConfigError(f"The multi-token prediction layer cannot be used. {error} {remedy}") from None
     if layer is None:

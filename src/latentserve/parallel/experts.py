@@ -15,7 +15,7 @@ class ExpertRanks:
     """The ranks of one stage, among which the routed experts are dealt out in order.
 
     The shards of a replica all hold its tokens. So each shard deals only with the same shard of the other replicas,
-    its `peers`, and the layer's `all_reduce` adds up the shards' terms.
+    its `peers`, and the decoder's all-reduce adds up the shards' partial sums.
     """
 
     def __init__(self, tensor: Group, peers: Group | None) -> None:

@@ -21,10 +21,6 @@ class Group:
         each = count // self.size
         return range(self.rank * each, (self.rank + 1) * each)
 
-    def on_first(self, term: Tensor) -> Tensor | None:
-        """A term that must enter an `all_reduce` once, such as the residual."""
-        return term if self.rank == 0 else None
-
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, the same on each. It may overwrite x."""
         return x

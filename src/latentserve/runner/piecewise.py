@@ -13,17 +13,11 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.layers.kda import KDA
-from latentserve.layers.mla import MLA
-from latentserve.layers.mlp import MLP
-from latentserve.layers.moe import MoE
 from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch, SpanWork
 from latentserve.runner.graphs import recording
 
 SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the device is the slower one
-# Outside `Batch.by_span`, these read nothing of a batch but which tokens are padding.
-_RECORDABLE = (MLA, KDA, MoE, MLP)
 
 
 class PiecewiseGraph(NamedTuple):
@@ -45,7 +39,7 @@ class PiecewiseGraph(NamedTuple):
 
 def capture_piecewise(decoder: Decoder, cache: Cache, paddings: list[Batch]) -> dict[int, PiecewiseGraph]:
     """A graph for each batch of padding, by its size. Not for a model that is split over ranks."""
-    if not all(isinstance(block, _RECORDABLE) for block in decoder.blocks):
+    if not all(block.piecewise for block in decoder.blocks):
         return {}
     with recording() as begin:
         return {len(each.token_ids): _capture(decoder, cache, each, begin) for each in reversed(paddings)}
