@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,6 +16,7 @@ from tests.support.kernels import (
     TOLERANCE,
     assert_close,
     padded,
+    paths_of,
     rand,
     random_norm,
     random_weight,
@@ -143,9 +147,8 @@ def test_expanded_attention_of_fresh_and_cached_prompts(heads, nope, value):
 @pytest.mark.parametrize(("heads", "nope", "value"), HEADS[:2])
 def test_expanded_attention_of_long_prompts_in_passes(monkeypatch, hopper, heads, nope, value):
     monkeypatch.setattr("latentserve.ops.mla.prefill.SCRATCH_BYTES", 20 << 20)
-    if not hopper:
-        monkeypatch.setattr("latentserve.ops.mla.prefill_hopper.suits", lambda *_: False)
-    check_expanded([(0, 17), (1000, 3001), (0, 1024), (5000, 65)], heads, nope, value)
+    with nullcontext() if hopper else paths_of(80):
+        check_expanded([(0, 17), (1000, 3001), (0, 1024), (5000, 65)], heads, nope, value)
 
 
 @CACHE_DTYPES
@@ -165,6 +168,64 @@ def test_pages_past_element_2_to_the_31():
     kv_up = random_weight(heads * (nope + value), RANK)
     store_and_absorb.kernel(rand(1, heads, nope + ROTARY), kv, random_norm(RANK), None, kv_up, cache, batch, 1)
     assert torch.equal(cache.values[batch.cache_rows, RANK:], kv[:, RANK:])
+
+
+def far_apart(tensor):
+    """The same values, with the last quarter of the tokens past element 2^31."""
+    stride = 2**31 // (len(tensor) * 3 // 4) // 16 * 16 + 16
+    return tensor.new_empty(len(tensor), stride)[:, : tensor[0].numel()].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [90, 80])
+def test_queries_past_element_2_to_the_31(capability):
+    (heads, nope, value), batch = HEADS[2], make_batch(MIXED, DEVICE)
+    cache, tokens = filled_cache(batch, pages_needed(MIXED), [RANK, ROTARY]), len(batch.positions)
+    q, kv_up = rand(tokens, heads, nope + ROTARY), random_weight(heads * (nope + value), RANK)
+    kv, norm, rope = rand(tokens, RANK + ROTARY), random_norm(RANK), RopeConfig(ROTARY, 1e4, True).build(DEVICE)
+    grouped, results = filled_cache(batch, pages_needed(MIXED), [nope + ROTARY] * 4), []
+    with paths_of(capability):
+        for queries in (far_apart(q), q):
+            out = q.new_zeros(tokens, heads, value)
+            absorbed = store_and_absorb.kernel(queries, kv, norm, rope, kv_up, cache, batch, tokens)
+            mla_prefill.kernel(queries, kv_up, cache, batch, 0.1, out)
+            rotary = queries[:: tokens // 4][:5, :, nope:]  # one for each decode token, the last past 2^31
+            decoded = mla_decode.kernel(absorbed[:5], rotary, cache, batch, 0.1)
+            results.append((absorbed, out, decoded, gqa_attention.kernel(queries[:, :4], grouped, batch, 0.1)))
+    for far, near in zip(*results, strict=True):
+        assert torch.equal(far, near)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [90, 80])
+def test_split_kv_scratch_past_element_2_to_the_31(capability):
+    """Every token has the same queries and context, so every token's result is the first one's."""
+    tokens, batch = 2**31 // (128 * RANK) + 100, make_batch([(70, 1)], DEVICE)
+    arguments = rand(1, 128, RANK), rand(1, 128, ROTARY), filled_cache(batch, 2, [RANK, ROTARY])
+    want = mla_decode.reference(*arguments, batch, 0.1)
+    repeated = {name: getattr(batch, name).repeat(tokens) for name in ("positions", "token_slots")}
+    batch = replace(batch, **repeated, num_decode_tokens=tokens, _memo={})
+    with paths_of(capability):
+        got = mla_decode.kernel(*(q.repeat(tokens, 1, 1) for q in arguments[:2]), arguments[2], batch, 0.1)
+    assert_close(got[:1], want)
+    assert (got == got[0]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [90, 80])
+def test_prefill_output_past_element_2_to_the_31(capability):
+    """Many spans of one slot and the same queries, each of which must come out as the first."""
+    (heads, nope, value), batch = HEADS[2], make_batch([(0, 128)], DEVICE)
+    copies, cache = 2**31 // (128 * heads * value) + 2, filled_cache(batch, 2, [RANK, ROTARY])
+    q, kv_up = rand(128, heads, nope + ROTARY), random_weight(heads * (nope + value), RANK)
+    want, got = q.new_empty(128, heads, value), q.new_empty(copies, 128, heads, value)
+    mla_prefill.reference(q, kv_up, cache, batch, 0.1, want)
+    spans = [batch.prefill_spans[0]._replace(row=128 * copy) for copy in range(copies)]
+    with paths_of(capability):
+        batch = replace(batch, prefill_spans=spans, _memo={})
+        mla_prefill.kernel(q.repeat(copies, 1, 1), kv_up, cache, batch, 0.1, got.flatten(0, 1))
+    for copy in (0, copies // 2, copies - 2, copies - 1):
+        assert_close(got[copy], want)
 
 
 @CACHE_DTYPES

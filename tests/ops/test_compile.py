@@ -11,14 +11,14 @@ from latentserve.ops.mla.reference import mla_decode, mla_prefill, store_and_abs
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 from tests.support.batches import make_batch
-from tests.support.offline import assert_compiles, every_card, warm_up_model
+from tests.support.offline import all_cards, assert_compiles, every_card, warm_up_model
 
 
 def latent_model(name, kv_cache_dtype="auto"):
     warm_up_model(shape(name, layers=2), kv_cache_dtype=kv_cache_dtype)
 
 
-@every_card
+@all_cards
 def test_deepseek_v2_lite(capability):
     assert_compiles(latent_model, capability, "deepseek-v2-lite")
 

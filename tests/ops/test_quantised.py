@@ -21,6 +21,7 @@ from tests.support.kernels import (
     TOLERANCE,
     assert_close,
     padded,
+    paths_of,
     rand,
     random_norm,
     random_weight,
@@ -97,15 +98,10 @@ def test_cached_zeros_get_a_positive_scale_and_a_fixed_scale_saturates(version, 
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
-def test_fp8_runs_weight_only_before_sm_89(monkeypatch, tokens):
-    from latentserve.ops.quant import e4m3
-    from latentserve.ops.quant import kernels as rounding
-    from latentserve.ops.runtime import launch
-
-    for module in (e4m3, rounding):
-        monkeypatch.setattr(module, "card", lambda: launch.card()._replace(capability=80))
+def test_fp8_runs_weight_only_before_sm_89(tokens):
     x, weight = rand(tokens, 320), weight_of("fp8", 136, 320)
-    assert_close(linear.kernel(x, weight), linear.reference(x.float(), weight))
+    with paths_of(80):
+        assert_close(linear.kernel(x, weight), linear.reference(x.float(), weight))
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "int4"])

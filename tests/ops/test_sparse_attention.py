@@ -68,6 +68,20 @@ def test_published_sizes_past_element_2_31(tokens, poisoned_memory):
     assert_kernel_matches(rand(tokens, 128, 512), rand(tokens, 128, 64), sources, 0.135, decode=True)
 
 
+@pytest.mark.gpu
+@on_every_card
+@pytest.mark.parametrize("head_major", [False, True])
+def test_queries_and_output_past_element_2_31(head_major):
+    """Every token has the same queries and rows, so every token's result is the first one's."""
+    tokens, (cache, selection) = 2**31 // (126 * 512), source([70], [512, 64])
+    q, q_rotary = rand(1, 128, 512), rand(1, 128, 64)
+    many = q.transpose(0, 1).repeat(1, tokens, 1).transpose(0, 1) if head_major else q.repeat(tokens, 1, 1)
+    sources = [(cache, Selection(selection.rows, selection.ranges.repeat(tokens, 1)))]
+    got = sparse_attention.kernel(many, q_rotary.repeat(tokens, 1, 1), sources, 0.1)
+    assert_close(got[:1], sparse_attention.reference(q, q_rotary, [(cache, selection)], 0.1))
+    assert (got == got[0]).all()
+
+
 def published_shapes():
     sparse_kernels.scoring(512, 131072)()
     sparse_kernels.selecting(1, 131072)()

@@ -1,10 +1,13 @@
 """Kernels run in bfloat16 on a GPU, and otherwise in float32 in Triton's interpreter, whose bfloat16 is wrong."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
+from tests.support.offline import CARDS
 
 pytest.importorskip("triton")
 
@@ -12,6 +15,22 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TOLERANCE = 1e-2 if ON_GPU else 1e-5
+
+
+@contextmanager
+def paths_of(capability):
+    """The kernels take the paths that they would take on this card."""
+    from latentserve.ops.runtime.policy import Policy, policy, resolve_policy
+
+    real = policy()
+    pretended = Policy.of(capability, real.multiprocessors, min(real.shared_memory, CARDS[capability][1]))
+    if any(getattr(pretended, feature) > getattr(real, feature) for feature in ("fp8", "wgmma")):
+        pytest.skip(f"needs the features of sm_{capability}")
+    resolve_policy(pretended._replace(pdl=real.pdl))
+    try:
+        yield
+    finally:
+        resolve_policy(real)
 
 
 def rand(*shape, dtype=DTYPE):

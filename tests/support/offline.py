@@ -21,9 +21,20 @@ from unittest import mock
 import pytest
 import torch
 
-# capability: multiprocessors and shared memory of an A100, an L40 and an H100
-CARDS = {80: (108, 166912), 89: (142, 101376), 90: (132, 232448)}
-every_card = pytest.mark.parametrize("capability", CARDS)
+# capability: multiprocessors, and the shared memory of one program
+CARDS = {
+    80: (108, 166912),  # A100
+    86: (72, 101376),  # A10
+    89: (142, 101376),  # L40
+    90: (132, 232448),  # H100
+    100: (148, 232448),  # B200
+    120: (170, 101376),  # RTX 5090
+}
+all_cards = pytest.mark.parametrize("capability", CARDS)
+# The same, with the cards that take no path of their own left to the slow tests.
+every_card = pytest.mark.parametrize(
+    "capability", [pytest.param(card, marks=() if card in (80, 89, 90) else pytest.mark.slow) for card in CARDS]
+)
 
 
 def assert_compiles(function, capability, *arguments):
@@ -90,18 +101,20 @@ def _resources(kernel):
 def main(path, name, capability, arguments="[]", quiet=None):
     _pretend(int(capability))
     from latentserve.ops.runtime.dispatch import use_kernels
-    from latentserve.ops.runtime.launch import card, compiling
+    from latentserve.ops.runtime.launch import compiling
+    from latentserve.ops.runtime.policy import failed_kernels, policy
 
     function = runpy.run_path(path)[name]
     with compiling(load=False) as launches, launches.diverted(), use_kernels(), torch.device("meta"):
         function(*json.loads(arguments))
+    assert not failed_kernels, "a Hopper kernel fell back to the portable one"
     assert launches.kernels, "no kernel was launched"
     for kernel in launches.kernels.values():
         constants = [value for value in kernel.src.constants.values() if isinstance(value, int)]
         usage = "" if quiet else _resources(kernel)
         print(kernel.name, constants, f"warps {kernel.metadata.num_warps} shared {kernel.metadata.shared} {usage}")
-    too_large = [kernel.name for kernel in launches.kernels.values() if kernel.metadata.shared > card().shared_memory]
-    assert not too_large, f"more than {card().shared_memory} bytes of shared memory: {too_large}"
+    too_large = [kernel.name for kernel in launches.kernels.values() if kernel.metadata.shared > policy().shared_memory]
+    assert not too_large, f"more than {policy().shared_memory} bytes of shared memory: {too_large}"
 
 
 if __name__ == "__main__":

@@ -4,20 +4,13 @@ import pytest
 import torch
 
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.runtime import launch
-from tests.support.kernels import DEVICE, rand
+from tests.support.kernels import DEVICE, paths_of, rand
 
 
 @pytest.fixture(params=[90, 89, 80], ids="sm_{}".format)
-def any_card(request, monkeypatch):
-    """The kernels take the paths that they would take on this card."""
-    real = launch.card()
-    if request.param > real.capability:
-        pytest.skip("needs a newer GPU")
-    memory = min(real.shared_memory, {90: 232448, 89: 101376, 80: 166912}[request.param])
-    for module in ("quant.e4m3", "sparse.indexer_kernels", "sparse.attention_kernels", "mla.hopper_loop"):
-        pretended = real._replace(capability=request.param, shared_memory=memory)
-        monkeypatch.setattr(f"latentserve.ops.{module}.card", lambda card=pretended: card)
+def any_card(request):
+    with paths_of(request.param):
+        yield
 
 
 def empty_cache(rows, widths, dtype):

@@ -47,7 +47,7 @@ if find_spec("triton"):  # the references do without it
     import triton.language as tl
 
     from latentserve.ops.quant.scaling import join_planes, load_run, load_scales, nibble_planes, scale_groups
-    from latentserve.ops.runtime.pdl import ON_GPU
+    from latentserve.ops.runtime.policy import ON_GPU
 
     # An integer product copies a nibble to the sign's place and to where exponent and mantissa meet. Masked, that is
     # the bfloat16 of its value over 2^126. Each instruction serves two values.

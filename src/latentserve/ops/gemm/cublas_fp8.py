@@ -8,15 +8,15 @@ from torch import Tensor
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.quant.kernels import round_into, takes_rounded
 from latentserve.ops.quant.reference import QuantisedInput
-from latentserve.ops.runtime.launch import INTERPRETED, card, cdiv
+from latentserve.ops.runtime.launch import cdiv
+from latentserve.ops.runtime.policy import policy
 from latentserve.ops.weight import Quantised, Weight
 
-_HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9) and not INTERPRETED
 _SCALE_RUN = 4  # cuBLAS wants this to divide the tokens, and the scales of a weight's row
 
 
 def library_takes(weight: Weight) -> TypeGuard[Quantised]:
-    if not (_HAS_BLOCK_SCALING and card().capability == 90 and takes_rounded(weight)):
+    if not (policy().cublas_fp8 and takes_rounded(weight)):
         return False
     return weight.block == (128, 128) and weight.columns % (128 * _SCALE_RUN) == 0 and weight.rows % 16 == 0
 

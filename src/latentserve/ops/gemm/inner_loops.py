@@ -6,7 +6,7 @@ x, [tokens, 1], and w, [rows, 1], point to the rows' first values. Results are [
 import triton
 import triton.language as tl
 
-from latentserve.ops.runtime.pdl import ON_GPU
+from latentserve.ops.runtime.policy import ON_GPU
 
 
 @triton.jit

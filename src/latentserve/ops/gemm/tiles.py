@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeVar
 
-from latentserve.ops.runtime.launch import card
+from latentserve.ops.runtime.policy import policy
 
 T = TypeVar("T")
 Table = list[tuple[float, T]]  # (limit, choice): the first entry whose limit is not exceeded applies
@@ -87,12 +87,17 @@ EXPANDED_HOPPER: Table[AttentionTile] = [
 ]
 
 
+def hopper_decode_takes(heads: int, latent_dim: int, rope_dim: int) -> bool:
+    """The shapes that `hopper_loop` is written for."""
+    return heads % 64 == 0 and latent_dim == 512 and rope_dim in (0, 64)
+
+
 def pick(table: Table[T], amount: float) -> T:
     return next(choice for limit, choice in table if amount <= limit)
 
 
 def fit(tile: Tile, element_bytes: int) -> Tile:
     """The tile, with as many stages and columns as the card's shared memory holds."""
-    while (tile.tokens + tile.rows) * tile.depth * element_bytes * tile.stages > card().shared_memory:
+    while (tile.tokens + tile.rows) * tile.depth * element_bytes * tile.stages > policy().shared_memory:
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 3 else tile._replace(depth=tile.depth // 2)
     return tile

@@ -25,7 +25,8 @@ from latentserve.ops.kda.common import CHUNK, LEVELS
 from latentserve.ops.kda.reference import KDACache, KDAInputs, KDAWeights
 from latentserve.ops.kda.tokenwise import Activated, activate, finish
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.ops.runtime.launch import card, launch
+from latentserve.ops.runtime.launch import launch
+from latentserve.ops.runtime.policy import policy
 
 SETTINGS: dict[str, Any] = {
     "activate": {"num_warps": 4, "maxnreg": 168},
@@ -61,7 +62,7 @@ def kda_chunk(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Ba
     )
     sources, strides = (inputs, weights, cache, spans, chunks), tuple(tl.constexpr(each.stride(0)) for each in inputs)
     sizes, programs, columns = (heads, width, cache.drafts), heads * len(chunks), min(width, SCAN_COLUMNS)
-    stages = 3 if card().shared_memory > 200 << 10 else 2
+    stages = 3 if policy().shared_memory > 200 << 10 else 2
 
     launch(activate, (programs, len(activated)), *sources, activated, tokens, strides, *sizes, **SETTINGS["activate"])
     launch(

@@ -8,8 +8,9 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.kda import common as parts
 from latentserve.ops.kda.common import TAPS, USED_ONCE
 from latentserve.ops.kda.reference import KDACache, KDAInputs, KDAWeights
-from latentserve.ops.runtime.launch import card, cdiv, launch
+from latentserve.ops.runtime.launch import cdiv, launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch, prefetch
+from latentserve.ops.runtime.policy import policy
 
 SETTINGS = {"num_warps": 4}
 
@@ -24,7 +25,7 @@ def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch
         HEADS=heads,
         WIDTH=width,
         DRAFTS=cache.drafts,
-        AHEAD=cdiv(card().multiprocessors, heads),  # further ahead, states leave L2 before they are read
+        AHEAD=cdiv(policy().multiprocessors, heads),  # further ahead, states leave L2 before they are read
         pdl=True,
         **SETTINGS,
     )

@@ -4,11 +4,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from latentserve.ops.kv import rows as cache_rows
 from latentserve.ops.quant.e4m3 import narrow, widen
-from latentserve.ops.runtime.pdl import ON_GPU
+from latentserve.ops.runtime.policy import target_is_at_least
 
 _SMALLEST_RANGE = tl.constexpr(cache_rows.SMALLEST_RANGE)
 
@@ -21,7 +20,7 @@ def as_bytes(values: Tensor) -> Tensor:
 def load_unscaled(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Cached values before their scales, which is exact in any 16-bit type. Masked ones are zero."""
     stored = tl.load(pointers, mask, other=0)
-    if ON_GPU and cuda_capability_geq(8, 9):
+    if target_is_at_least(8, 9):
         if stored.dtype == tl.uint8:
             stored = stored.to(tl.float8e4nv, bitcast=True)
     return widen(stored, DTYPE)

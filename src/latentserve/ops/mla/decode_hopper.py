@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.mla.hopper_loop import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, serves, store_means
+from latentserve.ops.mla.hopper_loop import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, store_means
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
@@ -38,11 +38,6 @@ def _attend_pieces(
         weighted, top, total = attend_tiles(queries, rotary, rows, no_rows, scale, TILE, True)
         gl.store(log_sums + piece * HEADS + first_head + head_range(BY_HEAD), top + gl.log2(total))
         store_means(partial + (piece * HEADS + first_head) * WIDTH, weighted, total)
-
-
-def suits(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batch) -> bool:
-    _, heads, rank = q_latent.shape
-    return serves(heads, rank, q_rotary.shape[2]) and cache.scales is None and batch.page_size == TILE.value
 
 
 def attend_pieces(

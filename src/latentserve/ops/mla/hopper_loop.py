@@ -12,11 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-
-from latentserve.ops.runtime.launch import INTERPRETED, card
 
 WARPS = 8  # to launch with: those that add up
 TILE = gl.constexpr(64)  # heads, rows of a tile, and the rotary width
@@ -30,12 +29,10 @@ VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Signals 0 and 1 say that a buffer's tile has arrived; these, that a tile's weights are written, and used up.
 WRITTEN, USED = gl.constexpr(2), gl.constexpr(3)
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
-
-
-def serves(heads: int, width: int, rotary: int) -> bool:
-    shaped = heads % TILE.value == 0 and width == WIDTH.value and rotary in (0, TILE.value)
-    return shaped and not INTERPRETED and card().capability == 90
+# Gluon's names differ among the Triton releases that we support.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -47,7 +44,7 @@ def head_range(layout: gl.constexpr) -> gl.tensor:
 def _copy(buffer: gl.shared_memory_descriptor, starts: gl.tensor, real: gl.tensor) -> None:
     """Start copying a row from each of these addresses. The rows that are not real become zeros."""
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, COPIES))
-    async_copy.async_copy_global_to_shared(buffer, starts[:, None] + columns[None, :], real[:, None], ".cg")
+    _async_load(buffer, starts[:, None] + columns[None, :], real[:, None], ".cg")
 
 
 @gluon.jit
@@ -186,9 +183,12 @@ def attend_tiles(
             (_score, (queries, buffers, handed, (first[2], second[2]), scale, ROTARY)),
         ],
         [4],
-        [104],
+        [120],
     )
-    async_copy.wait_group(0)  # with fewer than two tiles, nobody has waited for these first copies
+    # With fewer than two tiles, nobody has waited for the first copies, nor for their signals' arrival.
+    async_copy.wait_group(0)
+    for tile in gl.static_range(2):
+        mbarrier.wait(signals.index(tile), 0, pred=gl.cdiv(first[2], TILE) + gl.cdiv(second[2], TILE) <= tile)
     top, total = handed[2].load(BY_HEAD), handed[3].load(BY_HEAD)
     barrier()
     for signal in gl.static_range(4):

@@ -4,6 +4,7 @@ The contexts are gathered from the cache and expanded in passes of bounded size.
 passes carries its result and log-sum-exp from each to the next.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,11 +17,11 @@ from latentserve.ops.gemm import tiles
 from latentserve.ops.gemm.kernels import long_linear
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled
-from latentserve.ops.mla import prefill_hopper as hopper
 from latentserve.ops.norm.kernels import dense_rows
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
+from latentserve.ops.runtime.policy import try_hopper
 from latentserve.ops.weight import Weight
 
 # Gathered contexts are padded with zeros to a multiple of this, so that keys are loaded without masks.
@@ -170,10 +171,30 @@ def attend_pass(
 
 
 def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
-    q, rank, width = dense_rows(q), kv_up.columns, cache.values.shape[1]
-    attend, tile = attend_pass, tiles.EXPANDED
-    if hopper.suits(q, width - rank, out.shape[2]):
-        attend, tile = hopper.attend_pass, tiles.pick(tiles.EXPANDED_HOPPER, out.shape[2])
+    q, rope_dim = dense_rows(q), cache.values.shape[1] - kv_up.columns
+    arguments, dims = (q, kv_up, cache, batch, scale, out), (q.shape[2], rope_dim, out.shape[2])
+    suits = dims in ((192, 64, 128), (256, 64, 256)) and q.stride(1) == q.shape[2] and q.stride(0) % 8 == 0
+    if not (suits and try_hopper(_prefill_hopper, (q.shape[1:], q.stride(0)), *arguments)):
+        _prefill(attend_pass, tiles.EXPANDED, *arguments)
+
+
+def _prefill_hopper(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
+    from latentserve.ops.mla.prefill_hopper import attend_pass
+
+    _prefill(attend_pass, tiles.pick(tiles.EXPANDED_HOPPER, out.shape[2]), q, kv_up, cache, batch, scale, out)
+
+
+def _prefill(
+    attend: Callable[..., None],
+    tile: tiles.AttentionTile,
+    q: Tensor,
+    kv_up: Weight,
+    cache: CacheRows,
+    batch: Batch,
+    scale: float,
+    out: Tensor,
+) -> None:
+    rank, width = kv_up.columns, cache.values.shape[1]
     runs_per_pass = cdiv(SCRATCH_BYTES, (kv_up.rows + width) * q.element_size() * _KEY_RUN)
     key = "passes", runs_per_pass, tile.queries
     passes = batch.once(key, lambda: plan_passes(batch.prefill_spans, runs_per_pass, tile.queries, q.device))

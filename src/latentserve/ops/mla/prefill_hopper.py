@@ -10,15 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from latentserve.ops.gemm.tiles import AttentionTile
-from latentserve.ops.mla.hopper_loop import barrier
-from latentserve.ops.runtime.launch import INTERPRETED, card, launch
+from latentserve.ops.mla.hopper_loop import barrier, tma_load
+from latentserve.ops.runtime.launch import launch
 
 ROWS = gl.constexpr(64)  # queries of a warp group
 CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many columns; the rotary part is the last
@@ -43,12 +42,12 @@ def _feed(sources: gl.tuple, keys: gl.tuple, values: gl.tuple, block: gl.tensor,
         mbarrier.expect(filled, CHUNKS * nope_source.block_type.nbytes)
         for chunk in gl.static_range(CHUNKS - 1):
             target = keys[0].index(stage * CHUNKS + chunk)
-            tma.async_copy_global_to_shared(nope_source, [row, column + chunk * CHUNK], filled, target)
-        tma.async_copy_global_to_shared(rotary_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
+            tma_load(nope_source, [row, column + chunk * CHUNK], filled, target)
+        tma_load(rotary_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
         mbarrier.wait(values[2].index(stage), phase)
         filled = values[1].index(stage)
         mbarrier.expect(filled, value_source.block_type.nbytes)
-        tma.async_copy_global_to_shared(value_source, [row, column + NOPE], filled, values[0].index(stage))
+        tma_load(value_source, [row, column + NOPE], filled, values[0].index(stage))
 
 
 @gluon.jit
@@ -136,10 +135,12 @@ def _consume(
 
     lanes, wide = HALF * ROWS + gl.arange(0, ROWS, BY_SCORE), HALF * ROWS + gl.arange(0, ROWS, BY_MEAN)[:, None]
     log_sums += (first_row + lanes) * HEADS + head
-    out += ((first_row + wide) * HEADS + head) * VALUE + gl.arange(0, VALUE, gl.SliceLayout(0, MEANS))[None, :]
+    out += head * VALUE
+    columns = gl.arange(0, VALUE, gl.SliceLayout(0, MEANS))[None, :]
     resumed = (lanes < count) & (key_start > 0)
     best, total = gl.load(log_sums, resumed, -1e30), resumed.to(gl.float32)
-    mean = gl.load(out, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
+    earlier = out + (first_row + wide) * (HEADS * VALUE) + columns
+    mean = gl.load(earlier, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
 
     zero = key_start * 0
     scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys, zero, SCORES)])
@@ -167,6 +168,8 @@ def _consume(
             odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
     mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
     mean, odds = warpgroup_mma_wait(0, deps=[_start_values(odds, values, tiles - 1, mean), odds])
+    # Worked out afresh: Triton 3.9 would keep the first load's addresses in registers through the loop, and spill.
+    out += (gl.load(block, volatile=True).to(gl.int64) + wide) * (HEADS * VALUE) + columns
     gl.store(out, mean * gl.convert_layout(1 / total, BY_MEAN, assert_trivial=True)[:, None], wide < count)
     gl.store(log_sums, best + gl.log2(total), lanes < count)
 
@@ -221,12 +224,6 @@ def _attend_expanded_hopper(
         [4, 1],
         [240, 24],
     )
-
-
-def suits(q: Tensor, rotary: int, value: int) -> bool:
-    width = q.shape[2]
-    known = rotary == CHUNK.value and (width, value) in ((192, 128), (256, 256))
-    return known and not INTERPRETED and card().capability == 90 and q.stride(1) == width and q.stride(0) % 8 == 0
 
 
 def attend_pass(

@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.runtime.launch import card
+from latentserve.ops.runtime.policy import policy
 
 
 def loadable(values: Tensor) -> Tensor:
     """Any tensor, as this card's kernels can take it."""
-    return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and card().capability < 89 else values
+    return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and not policy().fp8 else values
 
 
 @triton.jit

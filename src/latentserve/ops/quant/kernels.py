@@ -12,8 +12,9 @@ from latentserve.ops.norm.kernels import dense_rows, normalise, rms_norm
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.quant.e4m3 import narrow
 from latentserve.ops.quant.reference import QuantisedInput
-from latentserve.ops.runtime.launch import card, cdiv, launch, power_of_two
-from latentserve.ops.runtime.pdl import ON_GPU, pdl_wait_and_launch
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.runtime.policy import ON_GPU, policy
 from latentserve.ops.weight import Quantised, Weight
 
 _SMALLEST_RANGE = tl.constexpr(cache_rows.SMALLEST_RANGE)
@@ -24,7 +25,7 @@ def takes_rounded(weight: Weight) -> TypeGuard[Quantised]:
     """Whether this card multiplies the weight in eight bits. If not, kernels expand it and leave their input alone."""
     if not isinstance(weight, Quantised) or weight.encoding.activations == "plain" or weight.block[1] < _FEWEST_COLUMNS:
         return False
-    return weight.values.dtype == torch.int8 or card().capability >= 89
+    return weight.values.dtype == torch.int8 or policy().fp8
 
 
 def empty_rounded(weight: Quantised, *shape: int) -> QuantisedInput:

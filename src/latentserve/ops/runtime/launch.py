@@ -1,38 +1,22 @@
-"""Launching kernels, compiling them ahead of their first launch, and what they need to know of the card."""
+"""Launching kernels, and compiling them ahead of their first launch."""
 
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from contextvars import Context, ContextVar
+from typing import Any
 
 import torch
 import triton
 from torch.overrides import TorchFunctionMode
 from triton.runtime import driver
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+from latentserve.ops.runtime.policy import INTERPRETED, policy
 
-
-class Card(NamedTuple):
-    capability: int  # 90 for sm_90
-    multiprocessors: int
-    shared_memory: int  # bytes that one program may use
-
-
-def card() -> Card:
-    # The interpreter takes Hopper's paths, with grids small enough to be quick.
-    return Card(90, 4, 232448) if INTERPRETED else _card(driver.active.get_current_device())
-
-
-@functools.cache
-def _card(device: int) -> Card:
-    properties = driver.active.utils.get_device_properties(device)
-    return Card(
-        driver.active.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"]
-    )
+_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+# The releases whose private launch path is the one that `_launch_directly` takes. Others take the public one.
+DIRECT_LAUNCH = (3, 6) <= _TRITON <= (3, 9)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -56,7 +40,8 @@ class _ZeroedIntegers(TorchFunctionMode):
 class Launches:
     """The kernel variants that were asked for while launches were diverted."""
 
-    def __init__(self) -> None:
+    def __init__(self, load: bool) -> None:
+        self.load = load
         self.kernels: dict[int, Any] = {}
 
     @contextmanager
@@ -77,18 +62,17 @@ _variants: dict[tuple[Any, ...], Any] = {}
 @contextmanager
 def compiling(load: bool = True) -> Iterator[Launches]:
     """Compile on all cores. When the block ends, every diverted launch is compiled and, with `load`, on the GPU."""
-    launches = Launches()
+    launches = Launches(load)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         with triton.AsyncCompileMode(pool):
             yield launches
-        compiled = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in launches.kernels.values()]
-        launches.kernels = {id(kernel): kernel for kernel in compiled}
+        launches.kernels = {id(kernel): kernel for kernel in map(_finished, launches.kernels.values())}
         if load:
-            fresh = [kernel for kernel in launches.kernels.values() if kernel.module is None]
-            # Triton 3.6 runs a C compiler for each launcher. Built here in parallel, they are then found in its cache.
-            list(pool.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), fresh))
-            for kernel in fresh:
-                kernel._init_handles()
+            if _TRITON == (3, 6):  # it runs a C compiler for each launcher: fill its cache in parallel
+                fresh = [kernel for kernel in launches.kernels.values() if kernel.module is None]
+                list(pool.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), fresh))
+            for kernel in launches.kernels.values():
+                _load(kernel)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = False, **settings: Any) -> None:
@@ -98,25 +82,39 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = False, **
     and the batch's own tensors.
     """
     if INTERPRETED:
-        kernel.run(*args, grid=grid, warmup=False, **settings)
-    elif (launches := _diversion.get()) is None:
-        _run(kernel, grid, args, pdl, settings)
-    else:
-        variant = _compile(kernel, args, pdl, settings)
+        kernel[grid](*args, **settings)
+        return
+    # Fused multiply-adds are the default until Triton 3.9, which warns that they will not stay so.
+    settings["launch_pdl"], settings["enable_fp_fusion"] = pdl and policy().pdl, True
+    if (launches := _diversion.get()) is not None:
+        if kernel.is_gluon():  # `try_hopper` must see a failure now. An empty context is outside `AsyncCompileMode`.
+            variant = Context().run(kernel.run, *args, grid=None, warmup=True, **settings)
+            if launches.load:
+                _load(variant)
+        else:
+            variant = kernel.run(*args, grid=None, warmup=True, **settings)
         launches.kernels[id(variant)] = variant
+    elif DIRECT_LAUNCH:
+        _launch_directly(kernel, grid, args, settings)
+    else:
+        kernel[grid](*args, **settings)
 
 
-def _compile(kernel: Any, args: Sequence[Any], pdl: bool, settings: dict[str, Any]) -> Any:
-    return kernel.run(*args, grid=None, warmup=True, launch_pdl=pdl and card().capability >= 90, **settings)
+def _finished(variant: Any) -> Any:
+    return variant.result() if hasattr(variant, "result") else variant
 
 
-def _run(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], pdl: bool, settings: dict[str, Any]) -> None:
+def _load(variant: Any) -> None:
+    variant[1, 1, 1]  # indexing by a grid puts the binary on the GPU, and launches nothing
+
+
+def _launch_directly(kernel: Any, grid: tuple[int, ...], args: Sequence[Any], settings: dict[str, Any]) -> None:
     """Triton's own launch, less its hooks and checks: they take half of its time, which short prompts wait for."""
     device = torch._C._cuda_getDevice()
     bound, specialisation, options = kernel.device_caches[device][-1](*args, **settings)
-    key = kernel.fn, device, pdl, *specialisation, *options.items()
+    key = kernel.fn, device, *specialisation, *options.items()
     variant = _variants.get(key)
     if variant is None:
-        variant = _variants[key] = _compile(kernel, args, pdl, settings)
+        variant = _variants[key] = _finished(kernel.run(*args, grid=None, warmup=True, **settings))
     run, stream = variant.run, torch._C._cuda_getCurrentRawStream(device)
     run(*(*grid, 1, 1)[:3], stream, variant.function, variant.packed_metadata, None, None, None, *bound.values())

@@ -1,27 +1,23 @@
-"""Letting a kernel fetch its weights while its predecessors still run. Before Hopper, all of this does nothing."""
+"""Programmatic dependent launch (PDL): a kernel fetches its weights while its predecessors still run. From sm_90 on."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
-from latentserve.ops.runtime.launch import INTERPRETED, launch
-
-ON_GPU = tl.constexpr(not INTERPRETED)
+from latentserve.ops.runtime.launch import launch
+from latentserve.ops.runtime.policy import target_is_at_least
 
 
 @triton.jit
 def pdl_launch_dependents() -> None:
-    if ON_GPU:
-        if cuda_capability_geq(9, 0):
-            gdc_launch_dependents()
+    if target_is_at_least(9, 0):
+        gdc_launch_dependents()
 
 
 @triton.jit
 def pdl_wait() -> None:
-    if ON_GPU:
-        if cuda_capability_geq(9, 0):
-            gdc_wait()
+    if target_is_at_least(9, 0):
+        gdc_wait()
 
 
 @triton.jit
@@ -33,11 +29,10 @@ def pdl_wait_and_launch() -> None:
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Ask for these addresses' 128-byte lines to be brought into L2. They must be valid."""
-    if ON_GPU:
-        if cuda_capability_geq(9, 0):
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
-            )
+    if target_is_at_least(9, 0):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
+        )
 
 
 @triton.jit

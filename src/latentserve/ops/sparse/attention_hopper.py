@@ -6,14 +6,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from latentserve.ops.mla.hopper_loop import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, serves, store_means
-from latentserve.ops.runtime.launch import card, launch
+from latentserve.ops.mla.hopper_loop import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, store_means
+from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.sparse.attention import Source
-
-# With fewer programs than this share of the multiprocessors, sharing out each token's rows is faster.
-LEAST_OCCUPANCY = 0.4
 
 
 @gluon.jit(do_not_specialize_on_alignment=["rows", "ranges", "other_rows", "other_ranges"])
@@ -37,29 +34,24 @@ def _attend_hopper(
     ROTARY: gl.constexpr,
 ) -> None:
     pdl_wait_and_launch()
-    token, first_head = (gl.program_id(0) // (HEADS // TILE)).to(gl.int64), gl.program_id(0) % (HEADS // TILE) * TILE
+    program = gl.program_id(0).to(gl.int64)
+    token, first_head = program // (HEADS // TILE), program % (HEADS // TILE) * TILE
     first = values, rows + gl.load(ranges + token * 2), gl.load(ranges + token * 2 + 1)
     if other_values is None:
         second = first[0], first[1], first[2] * 0
     else:
         second = other_values, other_rows + gl.load(other_ranges + token * 2), gl.load(other_ranges + token * 2 + 1)
-    queries = q + token * q_token_stride + first_head.to(gl.int64) * q_head_stride, q_head_stride
+    queries = q + token * q_token_stride + first_head * q_head_stride, q_head_stride
     rotary = queries
     if ROTARY:
-        rotary = q_rotary + token * rotary_token_stride + first_head * rotary_head_stride, rotary_head_stride
+        rotary = (
+            q_rotary + token * rotary_token_stride + first_head * rotary_head_stride,
+            rotary_head_stride,
+        )
     weighted, top, total = attend_tiles(queries, rotary, first, second, scale, ROTARY, False)
     if sinks is not None:
         total += gl.exp2(gl.load(sinks + first_head + head_range(BY_HEAD)) * LOG2_E - top)
     store_means(out + (token * HEADS + first_head) * WIDTH, weighted, total)
-
-
-def suits(q: Tensor, q_rotary: Tensor | None, sources: Sequence[Source], decode_size: int | None) -> bool:
-    _, heads, width = q.shape
-    return (
-        serves(heads, width, 0 if q_rotary is None else q_rotary.shape[2])
-        and all(cache.scales is None for cache, _ in sources)
-        and (decode_size is None or decode_size * heads // TILE.value >= LEAST_OCCUPANCY * card().multiprocessors)
-    )
 
 
 def attend(

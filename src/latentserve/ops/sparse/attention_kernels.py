@@ -1,18 +1,19 @@
 """Attention over selected rows, on any card. The heads of one token are the rows of both products."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.ops.gemm.tiles import hopper_decode_takes
 from latentserve.ops.quant.e4m3 import loadable, widen
-from latentserve.ops.runtime.launch import card, cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.sparse import attention_hopper as hopper
+from latentserve.ops.runtime.policy import policy, try_hopper
 from latentserve.ops.sparse.attention import Source
 
 NO_LOGIT = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
@@ -27,6 +28,8 @@ class Tiles(NamedTuple):
 
 NARROW, MIDDLE, WIDE, SMALL = Tiles(16, 64, 4, 3), Tiles(32, 64, 4, 3), Tiles(64, 64, 8, 3), Tiles(16, 32, 4, 3)
 FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiprocessors work
+# With fewer programs than this share of the multiprocessors, split-KV is faster than the Hopper kernel.
+LEAST_OCCUPANCY = 0.4
 MOST_SPLITS = 16
 MERGED_COLUMNS = 128
 
@@ -160,6 +163,12 @@ def _merge(
     tl.store(out + head * WIDTH + columns, tl.sum(means * weights[:, None], 0) / tl.sum(weights))
 
 
+def _attend_hopper(*args: Any) -> None:
+    from latentserve.ops.sparse.attention_hopper import attend
+
+    attend(*args)
+
+
 def sparse_attention(
     q: Tensor,
     q_rotary: Tensor | None,
@@ -172,11 +181,14 @@ def sparse_attention(
     tokens, heads, width = q.shape
     out = q.new_empty(q.shape) if out is None else out
     scale *= LOG2_E.value
-    size = power_of_two(tokens) if decode else None
-    if hopper.suits(q, q_rotary, sources, size):
-        hopper.attend(q, q_rotary, sources, scale, sinks, out)
-        return out
-    tiles, splits = _plan(size, heads, any(cache.scales is not None for cache, _ in sources))
+    size, rope_dim = power_of_two(tokens) if decode else None, 0 if q_rotary is None else q_rotary.shape[2]
+    eight_bit = any(cache.scales is not None for cache, _ in sources)
+    fills_gpu = size is None or size * heads // 64 >= LEAST_OCCUPANCY * policy().multiprocessors
+    if fills_gpu and not eight_bit and hopper_decode_takes(heads, width, rope_dim):
+        variant = heads, rope_dim, len(sources), sinks is None
+        if try_hopper(_attend_hopper, variant, q, q_rotary, sources, scale, sinks, out):
+            return out
+    tiles, splits = _plan(size, heads, eight_bit)
     parts, log_totals = out, None
     if splits > 1:
         parts = q.new_empty(tokens, heads, splits, width, dtype=torch.float32)
@@ -187,7 +199,7 @@ def sparse_attention(
         _attend,
         (tokens * cdiv(heads, tiles.heads), splits),
         *(q, *q.stride()[:2], *rotary, *lists, *[None] * (8 - len(lists)), scale, sinks, parts, log_totals),
-        *(heads, width, 0 if q_rotary is None else q_rotary.shape[2], tiles.heads, tiles.rows),
+        *(heads, width, rope_dim, tiles.heads, tiles.rows),
         pdl=True,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
@@ -201,13 +213,13 @@ def sparse_attention(
 def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, int]:
     """The tiles, and into how many shares a token's rows are cut so that every multiprocessor has work."""
     # Without Hopper's products, which read shared memory, widened rows must fit the registers.
-    if card().shared_memory < 160 << 10 or (eight_bit and card().capability != 90):
+    if policy().shared_memory < 160 << 10 or (eight_bit and not policy().wgmma):
         tiles = SMALL
     elif heads <= NARROW.heads or (decode_size is not None and decode_size * heads <= FEW_HEADS):
         tiles = NARROW
     else:
-        tiles = WIDE if heads >= WIDE.heads and card().capability == 90 else MIDDLE
+        tiles = WIDE if heads >= WIDE.heads and policy().wgmma else MIDDLE
     if decode_size is None:
         return tiles, 1
-    room = card().multiprocessors // (decode_size * cdiv(heads, tiles.heads))
+    room = policy().multiprocessors // (decode_size * cdiv(heads, tiles.heads))
     return tiles, min(MOST_SPLITS, power_of_two(room // 2 + 1))

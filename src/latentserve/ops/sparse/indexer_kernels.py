@@ -11,8 +11,9 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import SMALLEST_RANGE, CacheRows
 from latentserve.ops.quant.e4m3 import loadable, narrow, widen
 from latentserve.ops.rope.reference import Rope
-from latentserve.ops.runtime.launch import card, cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.runtime.policy import policy
 from latentserve.ops.sparse.indexer import IndexQueries, LayerNorm, pieces
 
 _SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
@@ -231,14 +232,14 @@ def index_scores(
     if tokens.start < batch.num_decode_tokens:
         tiles, runs = TILES["short"], [tokens]
     else:
-        tiles = TILES["long" if card().capability == 90 else "long before Hopper"]
+        tiles = TILES["long" if policy().wgmma else "long before Hopper"]
         runs = [piece.rows for piece in pieces(batch.prefill_spans, tokens) if piece.end // ratio > k]
     _, heads, width = queries.values.shape
     block_heads = max(16, power_of_two(heads))
     together = max(1, tiles.columns // block_heads)
     for run in runs:
         blocks = cdiv(run.stop - run.start, together)
-        shares = min(cdiv(tiles.programs * card().multiprocessors, blocks), cdiv(out.shape[1], tiles.keys))
+        shares = min(cdiv(tiles.programs * policy().multiprocessors, blocks), cdiv(out.shape[1], tiles.keys))
         launch(
             _scores,
             (blocks, shares),

@@ -23,6 +23,9 @@ def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype, bo
             f"The kernels need Triton (Linux) and an NVIDIA GPU of compute capability 8.0 or more, which "
             f"{torch.cuda.get_device_name(device)} here does not offer. Use dtype='float32' or device='cpu'."
         )
+    from latentserve.ops.runtime.policy import resolve_policy
+
+    resolve_policy()
     return device, torch.bfloat16, True
 
 
