@@ -12,7 +12,7 @@ import time
 from unittest import mock
 
 from latentserve import LLM, SamplingParams
-from latentserve.engine.collector import rare_collections
+from latentserve.engine.interpreter import rare_collections
 from latentserve.options import EngineOptions
 from latentserve.protocol.request import CoreRequest
 from latentserve.protocol.step import Capacity, StepResult

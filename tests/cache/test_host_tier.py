@@ -32,7 +32,7 @@ def test_an_evicted_prefix_returns(monkeypatch, poisoned_memory, device, kind, p
     options |= {"speculative_config": method and {"method": method}}
     with tiny_llm(kind, **options) as llm:
         core, runner = llm._core, llm._core.executor._started.runner
-        core.scheduler.cache._snapshots._ids = core.scheduler.cache._snapshots._ids[:1]
+        core.replicas[0].scheduler.cache._snapshots._ids = core.replicas[0].scheduler.cache._snapshots._ids[:1]
         computed = [run(llm, [prompt], GREEDY)[0] for prompt in prompts]
         fetched = run(llm, prompts, GREEDY)
         assert [result.num_cached_tokens for result in fetched] == [2 * page] * 3

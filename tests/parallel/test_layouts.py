@@ -4,7 +4,6 @@ import random
 import re
 import threading
 from functools import cache
-from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from tests.support.ranks import (
     HAVE_MTP,
     PIPELINE,
     TENSOR,
-    ThreadCluster,
+    ranks_as_threads,
     small_llm,
     stored_model,
     threaded_llm,
@@ -139,15 +138,15 @@ def test_prompt_logprobs_and_expert_counts():
 
 
 def test_a_pipeline_has_a_step_in_flight_for_each_stage():
-    with threaded_llm("grouped", **PIPELINE) as llm:
+    with ranks_as_threads() as sent, small_llm("grouped", **PIPELINE) as llm:
         core = llm._core
         for id in range(4):
             core.add(CoreRequest(id, [id], max_tokens=5))
         in_flight = []
         while core.has_work:
             core.step()
-            in_flight.append(len(core.replicas[0]._in_flight))
-        sizes = [len(order.plan.work) for order in core._cluster.orders[0]]
+            in_flight.append(len(core.replicas[0].in_flight))
+        sizes = [len(plan.work) for plan in sent.plans(0)]
     assert sizes[:8] == [2] * 8
     assert in_flight[:8] == [1] * 8  # the next step was launched before this one was read
 
@@ -166,9 +165,9 @@ def test_requests_follow_their_prefix_until_that_replica_is_too_busy():
 
 
 def test_replicas_are_told_to_choose_the_same_graph():
-    with threaded_llm("latent", **DATA | EXPERT) as llm:
+    with ranks_as_threads() as sent, small_llm("latent", **DATA | EXPERT) as llm:
         run(llm, [[1] * 17, [2] * 3, [3] * 2], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (3, 1, 2)])
-        plans = [[order.plan for order in orders if order.plan] for orders in llm._core._cluster.orders]
+        plans = [sent.plans(rank) for rank in range(2)]
     assert [[plan.tokens for plan in own] for own in plans] == [[19, 2, 1], [3, 0, 0]]
     assert [[plan.peer_tokens for plan in own] for own in plans] == [[19, 2, 1]] * 2
     assert [[plan.peer_has_prefill for plan in own] for own in plans] == [[True, False, False]] * 2
@@ -178,12 +177,9 @@ def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):
     options = {"load_format": "dummy", "device": "cpu", "num_gpu_blocks_override": 8, "max_model_len": 64}
     options |= {"hf_overrides": {"num_hidden_layers": 2}} | TENSOR | PIPELINE | DATA
     params = SamplingParams(seed=0, n=3, structured_outputs=StructuredOutputsParams(regex="[a-c]{5}x"))
-    with (
-        mock.patch("latentserve.engine.workers.parallel_core.Cluster", ThreadCluster),
-        LLM(write_model(tmp_path), **options) as llm,
-    ):
+    with ranks_as_threads() as sent, LLM(write_model(tmp_path), **options) as llm:
         (result,) = llm.generate("Hello", params, use_tqdm=False)
-        masks = [[order.masks for order in orders if order.masks] for orders in llm._core._cluster.orders]
+        masks = [sent.masks(rank) for rank in range(8)]
     assert all(re.fullmatch("[a-c]{5}x", output.text) for output in result.outputs)
     assert not any(masks[:4]) and masks[4] == masks[5] != [] and masks[6] == masks[7] != []
 

@@ -23,9 +23,7 @@ from tests.support.ranks import DATA, EXPERT, PIPELINE, TENSOR, Threads, small_l
 
 @pytest.fixture(autouse=True)
 def _no_rank_starts(monkeypatch):
-    monkeypatch.setattr(
-        "latentserve.engine.workers.parallel_core.Cluster", lambda options: pytest.fail("ranks were started")
-    )
+    monkeypatch.setattr("latentserve.engine.workers.cluster.start_rank", lambda *_: pytest.fail("ranks were started"))
 
 
 def test_every_rank_has_its_own_position_and_every_layer_one_stage():

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from latentserve import SamplingParams
-from latentserve.engine.workers import messages as protocol
+from latentserve.engine.workers import cluster, nodes
 from latentserve.engine.workers.cluster import Cluster
 from latentserve.engine.workers.nodes import run_node
 from latentserve.errors import ConfigError, EngineError
@@ -29,7 +29,7 @@ ENDLESS = SamplingParams(max_tokens=500, ignore_eos=True)
 
 
 def ranks_of(llm):
-    return [psutil.Process(process.pid) for process in llm._core._cluster._processes.values()]
+    return [psutil.Process(worker.process.pid) for worker in llm._core.executor._ranks.workers.values()]
 
 
 def assert_like_one_device(llm, kind):
@@ -72,7 +72,7 @@ def test_replicas_exchange_tokens_until_a_rank_is_killed():
     ],
 )
 def test_a_paused_rank_ends_all(limit, message, monkeypatch):
-    monkeypatch.setattr(protocol, limit, 4)
+    monkeypatch.setattr(cluster, limit, 4)
     with small_llm("grouped", **TENSOR) as llm:
         ranks = ranks_of(llm)
         ranks[1].suspend()
@@ -162,7 +162,7 @@ def test_nodes_with_different_options_are_refused_on_both_and_a_probe_is_ignored
 
 
 def test_nodes_do_not_wait_for_ever(monkeypatch):
-    monkeypatch.setattr(protocol, "JOIN_SECONDS", 0.3)
+    monkeypatch.setattr(nodes, "JOIN_SECONDS", 0.3)
     options = node_options()
     with pytest.raises(EngineError, match="Node 1 has not joined"):
         Cluster(options).start()

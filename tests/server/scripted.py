@@ -13,7 +13,7 @@ from pathlib import Path
 
 from latentserve.engine.workers import engine_main as worker
 from latentserve.protocol.control import EngineInfo, EngineStats
-from latentserve.protocol.request import TokenLogprobs, Update
+from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
 
 
 def _scores(token, count):
@@ -65,7 +65,7 @@ class ScriptedCore:
     def has_work(self):
         return bool(self._sequences)
 
-    def add(self, request):
+    def add(self, request: CoreRequest):
         self._sequences[request.id] = _Sequence(request)
 
     def abort(self, id):

@@ -1,13 +1,12 @@
 """Ranks as threads of the test's own process, which spares each layout the seconds that importing torch takes."""
 
 import json
+import math
 import threading
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
 from tempfile import mkdtemp
 from unittest import mock
 
@@ -18,14 +17,17 @@ from safetensors.torch import save_file
 from latentserve import LLM
 from latentserve.checkpoint.loader import Loader
 from latentserve.engine.executor import LocalExecutor
-from latentserve.engine.workers.messages import Order, Reply
-from latentserve.engine.workers.rank import obey, ready
+from latentserve.engine.workers import cluster
+from latentserve.engine.workers.channel import Call, Channel
+from latentserve.engine.workers.supervisor import Supervisor
+from latentserve.engine.workers.worker import invoke, report_failure, report_result
 from latentserve.models.assembly import META, assemble
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
 from latentserve.parallel.place import ALONE, find_place
+from latentserve.protocol.step import Plan
 from tests.support.tiny import tiny_folder
 
 TENSOR, PIPELINE, DATA = ({f"{kind}_parallel_size": 2} for kind in ("tensor", "pipeline", "data"))
@@ -64,7 +66,7 @@ def small_llm(kind, **options):
 
 
 def threaded_llm(kind, **options):
-    with mock.patch("latentserve.engine.workers.parallel_core.Cluster", ThreadCluster):
+    with ranks_as_threads():
         return small_llm(kind, **options)
 
 
@@ -112,56 +114,46 @@ class Threads(Group):
         return torch.cat(runs)
 
 
-def _over_the_wire(message, kind):
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind)
+class Sent:
+    """What each rank was sent."""
+
+    def __init__(self, send):
+        self._send = send
+
+    def plans(self, rank):
+        return self._arguments(rank, "forward", Plan)
+
+    def masks(self, rank):
+        return [masks for masks in self._arguments(rank, "sample", dict[int, bytes]) if masks]
+
+    def _arguments(self, rank, name, kind):
+        calls = [call for each in self._send.call_args_list if rank in each.args[1] for call in each.args[2:]]
+        return [msgspec.msgpack.decode(call.args, type=list[kind])[0] for call in calls if call.name == name]
 
 
-class ThreadCluster:
-    """Stands in for `Cluster`. `orders` keeps what each rank was told."""
+@contextmanager
+def ranks_as_threads():
+    """For engines that start within it. The driver and its channels are the real ones, but there is no heartbeat."""
+    meetings = Meetings()
 
-    def __init__(self, options):
-        self._options, self._layout, self._meetings = options, Layout.of(options), Meetings()
-        ranks = range(options.ranks)
-        self._queues, self._awaited = [SimpleQueue() for _ in ranks], [deque() for _ in ranks]
-        self.orders = [[] for _ in ranks]
-        self._pool, self._ranks = ThreadPoolExecutor(options.ranks), []
+    def run(options, rank, channel):
+        try:
+            executor = LocalExecutor(options, meetings.place(Layout.of(options), rank))
+            channel.send(report_result(executor.describe()))
+            while calls := channel.receive(list[Call]):
+                for call in calls:
+                    result = invoke(executor, call)
+                    if call.replies:
+                        channel.send(report_result(result.wait() if call.name == "sample" else result))
+        except Exception as error:
+            channel.send(report_failure(error))
+        channel.close()
 
-    def start(self):
-        answers = [self.expect(rank) for rank in range(self._options.ranks)]
-        self._ranks = [self._pool.submit(self._run, rank) for rank in range(self._options.ranks)]
-        return [self.wait(answer).ready for answer in answers]
+    def start_rank(options, rank, channel, *_):
+        threading.Thread(target=run, args=(options, rank, Channel(channel))).start()
 
-    def send(self, ranks, order):
-        for rank in ranks:
-            self.orders[rank].append(_over_the_wire(order, Order))
-            self._queues[rank].put(_over_the_wire(order, Order))
-
-    def expect(self, rank):
-        self._awaited[rank].append(answer := Future())
-        return answer
-
-    def wait(self, answer):
-        while True:
-            self.check()
-            try:
-                return answer.result(0.1)
-            except TimeoutError:
-                continue
-
-    def check(self):
-        for rank in self._ranks:
-            if rank.done():
-                rank.result()
-
-    def end(self, failure=None):
-        for queue in self._queues:
-            queue.put(None)
-        self._pool.shutdown(wait=False)
-
-    def _run(self, rank):
-        executor = LocalExecutor(self._options, self._meetings.place(self._layout, rank))
-        self._awaited[rank].popleft().set_result(_over_the_wire(ready(executor), Reply))
-        while (order := self._queues[rank].get()) is not None:
-            if (reply := obey(executor, order)) is not None:
-                reply = reply if isinstance(reply, Reply) else Reply(result=reply.wait())
-                self._awaited[rank].popleft().set_result(_over_the_wire(reply, Reply))
+    with (
+        mock.patch.multiple(cluster, start_rank=start_rank, SILENCE_SECONDS=math.inf),
+        mock.patch.object(Supervisor, "send", autospec=True, side_effect=Supervisor.send) as send,
+    ):
+        yield Sent(send)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from latentserve.engine.logs import show_logs
+from latentserve.engine.interpreter import show_logs
 from latentserve.errors import LatentserveError
 from latentserve.version import __version__
 

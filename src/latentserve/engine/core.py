@@ -1,133 +1,154 @@
 """The step loop, over token ids."""
 
 from collections import deque
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import replace
 
 from latentserve.engine.executor import Executor, LocalExecutor, Pending
 from latentserve.engine.grammars import Grammars
+from latentserve.engine.workers.cluster import start_replicas
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.protocol.control import EngineStats
 from latentserve.protocol.request import CoreRequest, Update
+from latentserve.protocol.step import Plan
 from latentserve.scheduler.scheduler import Scheduler, Step
 
+# A cached prefix may draw a request to a replica that has this many more than the emptiest, or a quarter more.
+# Without a limit, one system prompt would send every request to the replica that saw it first.
+PREFIX_PULL = 4
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
 
 
-class Core(Protocol):
-    """Single-threaded. It trusts its requests: the front end has checked them."""
+def start_core(options: EngineOptions) -> "EngineCore":
+    return EngineCore([LocalExecutor(options)] if Layout.of(options).ranks == 1 else start_replicas(options), options)
 
-    info: EngineInfo
+
+class Replica:
+    """One copy of the model: its scheduler, its devices and its steps in flight."""
+
+    def __init__(self, executor: Executor, grammars: Grammars, options: EngineOptions) -> None:
+        self.executor, self._grammars = executor, grammars
+        self.scheduler = Scheduler(executor.capacity, executor.token_budget, executor.overlap_scheduling, options)
+        self.in_flight: deque[tuple[Step, Pending]] = deque()
 
     @property
-    def has_work(self) -> bool: ...
+    def load(self) -> int:
+        return len(self.scheduler)
 
-    def add(self, request: CoreRequest) -> None: ...
+    def sample(self, step: Step) -> list[Update]:
+        """With overlap scheduling, the previous step ends here: the grammars need its tokens to mask this one's."""
+        updates = self._finish_oldest() if self.executor.overlap_scheduling else []
+        self.in_flight.append((step, self.executor.sample(self._grammars.masks(step))))
+        return updates
 
-    def abort(self, id: int) -> None: ...
+    def collect(self, launched: Step | None) -> list[Update]:
+        """Wait for the oldest step only if enough follow it to keep the devices busy, or if none could be launched."""
+        return self._finish_oldest() if launched is None or len(self.in_flight) >= self.executor.depth else []
 
-    def step(self) -> list[Update]: ...
-
-    def stats(self) -> EngineStats: ...
-
-    def reset_prefix_cache(self) -> None: ...
-
-    def prepare_grammars(self) -> None:
-        """Index the vocabulary now, so that the first grammar stalls nobody."""
-
-    def close(self) -> None: ...
-
-
-def start_core(options: EngineOptions) -> Core:
-    if Layout.of(options).ranks == 1:
-        return EngineCore(LocalExecutor(options), options)
-    from latentserve.engine.workers.parallel_core import start_parallel_core
-
-    return start_parallel_core(options)
+    def _finish_oldest(self) -> list[Update]:
+        if not self.in_flight:
+            return []
+        step, pending = self.in_flight.popleft()
+        updates = self.scheduler.finish(step, pending.wait())
+        for id in self._grammars.advance(updates):
+            self.scheduler.remove(id)
+        return updates
 
 
 class EngineCore:
-    def __init__(self, executor: Executor, options: EngineOptions) -> None:
-        self.info = executor.info
-        self.executor = executor
-        self.scheduler = Scheduler(executor.capacity, executor.token_budget, executor.overlap_scheduling, options)
-        self.grammars = Grammars(self.info, options)
-        self._in_flight: deque[tuple[Step, Pending]] = deque()
-        self._updates: list[Update] = []
+    """Single-threaded. It trusts its requests: the front end has checked them.
+
+    A server reaches any public method by its name, through `EngineProcess.call`.
+    """
+
+    def __init__(self, executors: Sequence[Executor], options: EngineOptions) -> None:
+        self.executor = executors[0]  # all are alike
+        self.info = replace(
+            self.executor.info,
+            cache_tokens=sum(executor.info.cache_tokens for executor in executors),
+            weight_bytes=sum(executor.info.weight_bytes for executor in executors),
+        )
+        self._grammars = Grammars(self.info, options)
+        self.replicas = [Replica(executor, self._grammars, options) for executor in executors]
+        self._exchanges_tokens = Layout.of(options).exchanges_tokens
         self._counts_experts = options.enable_expert_metrics
 
     @property
     def has_work(self) -> bool:
-        return self.is_busy or bool(self.grammars.compiling)
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(len(self.scheduler) or self._in_flight)
-
-    @property
-    def load(self) -> int:
-        return len(self.scheduler) + len(self.grammars.compiling)
+        return self._is_busy() or bool(self._grammars.compiling)
 
     def add(self, request: CoreRequest) -> None:
-        (self.scheduler if request.grammar is None else self.grammars).add(request)
+        if request.grammar is None:
+            self._route(request)
+        else:
+            self._grammars.add(request)
 
     def abort(self, id: int) -> None:
-        self.scheduler.remove(id)
-        self.grammars.remove(id)
+        self._grammars.remove(id)
+        for replica in self.replicas:
+            replica.scheduler.remove(id)
 
     def step(self) -> list[Update]:
-        """Launch the next step, and only then read the oldest, so that the device never waits for the host."""
-        if step := self.schedule():
-            self.executor.forward(step.plan)
-            self.sample(step)
-        return self.collect(step)
-
-    def schedule(self, peers_are_busy: bool = False) -> Step | None:
-        if self.grammars.compiling:
-            self._collect_grammars(0 if peers_are_busy or self.is_busy else _IDLE_WAIT_SECONDS)
-        return self.scheduler.schedule()
-
-    def sample(self, step: Step) -> None:
-        if self.executor.overlap_scheduling:
-            self._finish_oldest()  # the grammars need its tokens before they can mask this step's
-        self._in_flight.append((step, self.executor.sample(self.grammars.masks(step))))
-
-    def collect(self, launched: Step | None) -> list[Update]:
-        if launched is None or len(self._in_flight) >= self.executor.depth:
-            self._finish_oldest()
-        updates, self._updates = self._updates, []
+        """Launch every replica's next step, and only then read the oldest, so that no device waits for the host."""
+        updates = self._admit_compiled() if self._grammars.compiling else []
+        steps = {replica: replica.scheduler.schedule() for replica in self.replicas}
+        self._forward(steps)
+        for replica, step in steps.items():
+            if step:
+                updates += replica.sample(step)
+        for replica, step in steps.items():
+            updates += replica.collect(step)
         return updates
 
     def stats(self) -> EngineStats:
-        stats = self.scheduler.stats()
-        stats.waiting += len(self.grammars.compiling)
-        stats.expert_tokens = self.executor.expert_tokens() if self._counts_experts else None
-        return stats
+        """Raises if a rank is lost, which is how an idle engine learns of it."""
+        self.executor.check()
+        parts = [replica.scheduler.stats() for replica in self.replicas]
+        for part, replica in zip(parts, self.replicas, strict=True):
+            part.expert_tokens = replica.executor.expert_tokens() if self._counts_experts else None
+        total = EngineStats.total(parts)
+        total.waiting += len(self._grammars.compiling)
+        return total
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.cache.reset_prefix_cache()
+        for replica in self.replicas:
+            replica.scheduler.cache.reset_prefix_cache()
 
     def prepare_grammars(self) -> None:
-        self.grammars.warm_up()
+        self._grammars.warm_up()
 
     def close(self) -> None:
-        self.grammars.close()
-        self._in_flight.clear()
-        self.executor.close()
+        self._grammars.close()
+        for replica in self.replicas:
+            replica.in_flight.clear()
+            replica.executor.close()
 
-    def _collect_grammars(self, patience: float) -> None:
-        ready, failed = self.grammars.collect(patience)
+    def _is_busy(self) -> bool:
+        return any(replica.in_flight or replica.load for replica in self.replicas)
+
+    def _admit_compiled(self) -> list[Update]:
+        """Returns the errors of the grammars that did not compile."""
+        ready, failed = self._grammars.collect(0 if self._is_busy() else _IDLE_WAIT_SECONDS)
         for request in ready:
-            self.scheduler.add(request)
-        self._updates += failed
+            self._route(request)
+        return failed
 
-    def _finish_oldest(self) -> None:
-        if not self._in_flight:
-            return
-        step, pending = self._in_flight.popleft()
-        updates = self.scheduler.finish(step, pending.wait())
-        for update in updates:
-            self.grammars.advance(update)
-            if update.finish_reason:
-                self.abort(update.id)
-        self._updates += updates
+    def _route(self, request: CoreRequest) -> None:
+        least = min(replica.load for replica in self.replicas)
+        near = [replica for replica in self.replicas if replica.load <= least + max(PREFIX_PULL, least // 4)]
+        if len(near) > 1:  # looking for a prefix hashes the prompt
+            near.sort(key=lambda replica: (-replica.scheduler.cached_tokens(request), replica.load))
+        near[0].scheduler.add(request)
+
+    def _forward(self, steps: dict[Replica, Step | None]) -> None:
+        if self._exchanges_tokens and (plans := [step.plan for step in steps.values() if step]):
+            # Even an idle replica runs, for the others' tokens need its experts. All must choose the same graph.
+            tokens, prefill = max(plan.tokens for plan in plans), any(plan.has_prefill for plan in plans)
+            for replica, step in steps.items():
+                plan = step.plan if step else Plan([])
+                replica.executor.forward(replace(plan, peer_tokens=tokens, peer_has_prefill=prefill))
+        else:
+            for replica, step in steps.items():
+                if step:
+                    replica.executor.forward(step.plan)

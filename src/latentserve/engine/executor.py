@@ -8,7 +8,7 @@ import torch
 
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
-from latentserve.protocol.control import EngineInfo
+from latentserve.protocol.control import EngineInfo, RankInfo
 from latentserve.protocol.step import Capacity, Masks, Plan, StepResult
 from latentserve.runner.startup.start import start_runner
 
@@ -24,13 +24,16 @@ class Executor(Protocol):
     capacity: Capacity
     token_budget: int
     depth: int  # how many steps should be in flight at once
-    overlap_scheduling: bool  # whether a step may take a token that the step before it is still drawing
+    overlap_scheduling: bool  # whether a step may take a token that the step before it is still sampling
 
     def forward(self, plan: Plan) -> None: ...
 
     def sample(self, masks: Masks) -> Pending: ...
 
     def expert_tokens(self) -> dict[int, list[int]] | None: ...
+
+    def check(self) -> None:
+        """Raises if a rank is lost."""
 
     def close(self) -> None: ...
 
@@ -55,6 +58,12 @@ class LocalExecutor:
     def expert_tokens(self) -> dict[int, list[int]] | None:
         counters = self._started.expert_counters
         return {int(re.findall(r"\d+", name)[0]): counter.tolist() for name, counter in counters.items()} or None
+
+    def describe(self) -> RankInfo:
+        return RankInfo(self.info, self.capacity, self.token_budget, self.overlap_scheduling)
+
+    def check(self) -> None:
+        """There is no other process to lose."""
 
     def adopt_thread(self) -> None:
         """Call this in any other thread that waits for results: left on GPU 0, it would take memory there."""

@@ -23,17 +23,12 @@ class Grammars:
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._lock = threading.Lock()
         self._made: GrammarCompiler | None = None
-        self._lender: Grammars | None = None
         self.compiling: dict[int, tuple[CoreRequest, Future[Matcher]]] = {}
         self._matchers: dict[int, Matcher] = {}
 
     def warm_up(self) -> None:
         """Index the vocabulary now. Left to the first grammar, it holds the GIL, and so every request, for a second."""
         self._compiler().index_vocabulary()
-
-    def share_vocabulary(self, other: "Grammars") -> None:
-        """Use the other's compiler, so that replicas index the vocabulary once between them."""
-        self._lender = None if other is self else other
 
     def add(self, request: CoreRequest) -> None:
         self.compiling[request.id] = request, self._pool.submit(lambda: self._compiler().compile(request.grammar or ""))
@@ -63,11 +58,22 @@ class Grammars:
                 masks[work.slot] = self._masks_along(matcher, sequence.drafts_in(work))
         return masks
 
-    def advance(self, update: Update) -> None:
-        """Move the request's grammar past the new tokens. If it cannot follow, the update becomes an error."""
-        matcher = self._matchers.get(update.id)
-        if matcher is None:
-            return
+    def advance(self, updates: list[Update]) -> list[int]:
+        """Move the grammars past the new tokens. Returns the ids of the requests with a grammar that have ended."""
+        ended = []
+        for update in updates if self._matchers else ():
+            if matcher := self._matchers.get(update.id):
+                self._follow(matcher, update)
+                if update.finish_reason:
+                    del self._matchers[update.id]
+                    ended.append(update.id)
+        return ended
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _follow(self, matcher: "Matcher", update: Update) -> None:
+        """If the grammar cannot follow the new tokens, the update becomes an error."""
         refused = False
         for count, token in enumerate(update.token_ids[:-1] if update.finish_reason else update.token_ids, 1):
             # A finished grammar is reached only if the request ignores the model's stop ids.
@@ -82,11 +88,8 @@ class Grammars:
             update.finish_reason = "error"
             update.error = matcher.error or "The grammar could not be followed. Simplify it."
 
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-
     def _masks_along(self, matcher: "Matcher", drafts: list[int]) -> bytes:
-        """The mask now, and after each draft. One that the grammar refuses is never drawn, so later rows are moot."""
+        """The mask now, and after each draft. One that the grammar refuses is never sampled, so later rows are moot."""
         masks = np.full((1 + len(drafts), -(-self._info.vocab_size // 32)), -1, np.int32)
         matcher.fill_mask(masks[0])
         taken = 0
@@ -97,8 +100,6 @@ class Grammars:
         return masks.tobytes()
 
     def _compiler(self) -> "GrammarCompiler":
-        if self._lender:
-            return self._lender._compiler()
         with self._lock:
             self._made = self._made or self._new_compiler()
             return self._made

@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from latentserve.engine.workers.connection import EngineConnection
 from latentserve.engine.workers.engine_process import EngineProcess
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.choice import Choice
@@ -34,7 +33,8 @@ class AsyncEngine:
     """Updates become text as they arrive, so a stop string ends its sequence however slow the reader is."""
 
     def __init__(self, process: EngineProcess, observer: Observer | None = None) -> None:
-        self.connection = EngineConnection(process, self._take, self.fail_requests)
+        self.connection = process
+        process.subscribe(self._take, self.fail_requests)
         self._observer = observer
         self._flights: dict[int, Flight] = {}
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from latentserve.engine.collector import rare_collections
+from latentserve.engine.interpreter import rare_collections
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.choice import Choice
 from latentserve.frontend.inputs import Frontend, Prompt

@@ -1,6 +1,8 @@
-"""What the engine core says about itself."""
+"""What the engine core and its ranks say about themselves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+
+from latentserve.protocol.step import Capacity
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,16 @@ class EngineInfo:
     dtype: str
 
 
+@dataclass(frozen=True, slots=True)
+class RankInfo:
+    """Facts about a started rank. The sizes in `info` are its own share."""
+
+    info: EngineInfo
+    capacity: Capacity
+    token_budget: int
+    overlap_scheduling: bool
+
+
 @dataclass(slots=True)
 class EngineStats:
     """Gauges, then counters since the start."""
@@ -32,3 +44,16 @@ class EngineStats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     expert_tokens: dict[int, list[int]] | None = None  # by layer, then expert; only with `enable_expert_metrics`
+
+    @classmethod
+    def total(cls, replicas: list["EngineStats"]) -> "EngineStats":
+        total = cls()
+        for name in (field.name for field in fields(cls) if field.name != "expert_tokens"):
+            setattr(total, name, sum(getattr(each, name) for each in replicas))
+        total.cache_usage /= len(replicas)
+        if counted := [each.expert_tokens for each in replicas if each.expert_tokens]:
+            total.expert_tokens = {
+                layer: [sum(counts) for counts in zip(*(each[layer] for each in counted), strict=True)]
+                for layer in counted[0]
+            }
+        return total

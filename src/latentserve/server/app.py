@@ -77,7 +77,7 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
-        await service.engine.connection.reset_prefix_cache()
+        await service.engine.connection.call("reset_prefix_cache")
         return Response()
 
     @router.get("/v1/models")

@@ -24,8 +24,8 @@ def serve(options: EngineOptions, text_options: TextOptions, settings: ServerSet
             _ = text.chat  # a bad template or parser name stops the start, not the first request
         service = Service(process, Frontend(text, process.wait_until_ready(), options), settings)
         serve_http(service, listener)
-    if service.engine.connection.failure is not None:
-        raise service.engine.connection.failure
+    if process.failure is not None:
+        raise process.failure
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

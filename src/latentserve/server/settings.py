@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from latentserve.engine.workers.connection import ENGINE_TIMEOUT
+from latentserve.engine.workers.engine_process import ENGINE_TIMEOUT
 
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_DEPTH = 128

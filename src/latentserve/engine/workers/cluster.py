@@ -3,145 +3,140 @@
 import logging
 import socket
 import subprocess
-import threading
 import time
-from collections import deque
-from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
-from latentserve.engine.workers import messages as protocol
-from latentserve.engine.workers.channel import FrameReader, frame
-from latentserve.engine.workers.messages import Order, Ready, Reply
+from latentserve.engine.workers.channel import TICK_SECONDS, Call, Channel, Report
 from latentserve.engine.workers.nodes import OtherNodes, listen
-from latentserve.engine.workers.rank_process import end_ranks, local_ranks, start_rank, store_host
+from latentserve.engine.workers.rank import SILENCE_SECONDS, local_ranks, start_rank, store_host
+from latentserve.engine.workers.supervisor import Supervisor, Worker
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout
+from latentserve.protocol.control import RankInfo
+from latentserve.protocol.step import Masks, Plan, StepResult
+from latentserve.runner.startup.footprint import check_layout
+from latentserve.runner.startup.memory import GIB
 
 log = logging.getLogger(__name__)
 
-# Waits are counted in ticks, not by the clock: a machine that was suspended has lost no rank.
-_TICK_SECONDS = 1
+STEP_SECONDS = 300  # a step that takes longer has hung, even if every rank still sends heartbeats
 _STARTING_PATIENCE = 15  # times the usual silence: loading a library from a slow disk holds the heartbeat back
 _BLAME_SECONDS = 0.5  # when a rank dies, its neighbours crash too, and its death is the cause to report
 
 
+def start_replicas(options: EngineOptions) -> list["ReplicaExecutor"]:
+    if options.node_rank:
+        raise ConfigError("Only node 0 takes requests. On this one, run `latentserve serve` with the same options.")
+    layout = Layout.of(options)
+    cluster = Cluster(replace(options, model=str(check_layout(options, layout))))  # or each rank would ask the hub
+    ranks = cluster.start()
+    info = ranks[0].info
+    log.info(
+        "%s in %s on %d %s ranks: up to %.2f GiB of weights each; a cache of %d tokens for up to %d sequences.",
+        *(info.model_type, info.dtype, layout.ranks, info.device, max(rank.info.weight_bytes for rank in ranks) / GIB),
+        *(info.cache_tokens * layout.data, ranks[0].capacity.slots * layout.data),
+    )
+    return [ReplicaExecutor(cluster, layout, replica, ranks) for replica in range(layout.data)]
+
+
 class Cluster:
-    """After any failure, every rank has been ended and every call raises that failure."""
-
     def __init__(self, options: EngineOptions) -> None:
-        self._options = options
-        self._channels: dict[int, socket.socket] = {}
-        self._awaited: dict[int, deque[Future[Reply]]] = {rank: deque() for rank in range(options.ranks)}
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._nodes = OtherNodes(options)
-        self._failure: LatentserveError | None = None
-        self._lock = threading.RLock()
+        self._options, self._nodes = options, OtherNodes(options)
+        self._closed = EngineError("The engine has been closed.")
+        self.ranks = Supervisor(self._explain, lambda why: self._nodes.dismiss(None if why is self._closed else why))
 
-    def start(self) -> list[Ready]:
-        with listen(store_host(self._options), 0) as store:
-            port = store.getsockname()[1]
-            self._nodes.admit(self._channels, port)
-            for rank in local_ranks(self._options, 0):
-                self._channels[rank], theirs = socket.socketpair()
-                with theirs:
-                    self._processes[rank] = start_rank(self._options, rank, theirs, port, None if rank else store)
-        answers = [self.expect(rank) for rank in self._awaited]
-        for rank in self._channels:
-            threading.Thread(target=self._listen, args=(rank,), name=f"rank {rank}", daemon=True).start()
-        return [ready for answer in answers if (ready := self.wait(answer, timed=False).ready)]
+    def start(self) -> list[RankInfo]:
+        try:
+            with listen(store_host(self._options), 0) as store:
+                port = store.getsockname()[1]
+                self._nodes.admit(self.ranks.workers, port)
+                for rank in local_ranks(self._options, 0):
+                    ours, theirs = socket.socketpair()
+                    process = start_rank(self._options, rank, theirs, port, None if rank else store.fileno())
+                    self.ranks.workers[rank] = Worker(Channel(ours), process)
+            self.ranks.patience = SILENCE_SECONDS * _STARTING_PATIENCE
+            started = [reply.result() for reply in self.ranks.watch(RankInfo)]
+        except BaseException as why:
+            self.ranks.end(why if isinstance(why, LatentserveError) else EngineError("Node 0 stopped while starting."))
+            raise
+        self.ranks.patience = SILENCE_SECONDS
+        return started
 
-    def send(self, ranks: Iterable[int], order: Order) -> None:
-        data = frame(order)
-        for rank in ranks:
-            unsent = memoryview(data)
-            while unsent:
-                self.check()
-                try:
-                    unsent = unsent[self._channels[rank].send(unsent) :]
-                except OSError:  # the rank is slow or gone, and its listener is the judge of that
-                    time.sleep(0.01)
+    def close(self) -> None:
+        self.ranks.end(self._closed)
 
-    def expect(self, rank: int) -> Future[Reply]:
-        """The rank's answer to the next order that asks for one."""
-        with self._lock:
-            self.check()
-            answer: Future[Reply] = Future()
-            self._awaited[rank].append(answer)
-            return answer
-
-    def wait(self, answer: Future[Reply], timed: bool = True) -> Reply:
-        waited = 0
-        while not timed or waited < protocol.STEP_SECONDS:
-            with suppress(TimeoutError):
-                return answer.result(_TICK_SECONDS)
-            waited += _TICK_SECONDS
-        hung = EngineError(
-            f"A step has not ended after {waited} s, so a rank has hung. Check the GPUs and their links."
-        )
-        self.end(hung)
-        raise hung
-
-    def check(self) -> None:
-        with self._lock:
-            if self._failure is not None:
-                raise self._failure
-
-    def end(self, failure: LatentserveError | None = None) -> None:
-        with self._lock:
-            if self._failure is not None:
-                return
-            self._failure = failure or EngineError("The engine has been closed.")
-            self._nodes.dismiss(failure)
-            end_ranks(self._processes.values())
-            for channel in self._channels.values():
-                with suppress(OSError):
-                    channel.shutdown(socket.SHUT_RDWR)
-                channel.close()
-            for answers in self._awaited.values():
-                while answers:
-                    answers.popleft().set_exception(self._failure)
-
-    def _listen(self, rank: int) -> None:
-        channel, reader = self._channels[rank], FrameReader(Reply)
-        silence, patience = 0, protocol.SILENCE_SECONDS * _STARTING_PATIENCE
-        with suppress(OSError):
-            channel.settimeout(_TICK_SECONDS)
-            while silence < patience:
-                try:
-                    if not (data := channel.recv(1 << 18)):
-                        break
-                except TimeoutError:
-                    silence += _TICK_SECONDS
-                    continue
-                silence = 0
-                for reply in reader.feed(data):
-                    patience = protocol.SILENCE_SECONDS if reply.ready else patience
-                    self._take(rank, reply)
-        what = f"has been silent for {silence} s" if silence >= patience else self._death(rank)
-        self.end(EngineError(f"{self._name(rank)} {what}, so all ranks were ended. Check its machine and start again."))
-
-    def _take(self, rank: int, reply: Reply) -> None:
-        if reply.refusal is not None:
-            self.end(ConfigError(reply.refusal))
-        elif reply.crash is not None:
-            time.sleep(_BLAME_SECONDS)
-            if self._failure is None:
-                log.error("%s failed:\n%s", self._name(rank), reply.crash)
-            self.end(EngineError(f"{self._name(rank)} failed: {reply.crash.strip().splitlines()[-1]}"))
-        elif reply != Reply():
-            with self._lock:
-                if self._failure is None:
-                    self._awaited[rank].popleft().set_result(reply)
+    def _explain(self, rank: int, report: Report | None, silence: float) -> LatentserveError:
+        node = rank // len(local_ranks(self._options, 0))
+        name = f"Rank {rank}" + (f" on node {node}" if self._options.nnodes > 1 else "")
+        if report is None:
+            what = f"has been silent for {silence:g} s" if silence else self._death(rank)
+            return EngineError(f"{name} {what}, so all ranks were ended. Check its machine and start again.")
+        if report.traceback is None:
+            return ConfigError(report.failure)
+        time.sleep(_BLAME_SECONDS)
+        if self.ranks.failure is None:
+            log.error("%s failed:\n%s", name, report.traceback)
+        return EngineError(f"{name} failed: {report.traceback.strip().splitlines()[-1]}")
 
     def _death(self, rank: int) -> str:
-        if rank not in self._processes:
+        if (process := self.ranks.workers[rank].process) is None:
             return "has died or lost its connection"
         with suppress(subprocess.TimeoutExpired):
-            status = self._processes[rank].wait(_BLAME_SECONDS / 2)
+            status = process.wait(_BLAME_SECONDS / 2)
             return "was killed (most often for lack of memory)" if status == -9 else f"ended with status {status}"
         return "has died"
 
-    def _name(self, rank: int) -> str:
-        node = rank // len(local_ranks(self._options, 0))
-        return f"Rank {rank}" + (f" on node {node}" if self._options.nnodes > 1 else "")
+
+@dataclass
+class PendingReply:
+    ranks: Supervisor
+    reply: Future[Any]
+
+    def wait(self) -> Any:
+        for _ in range(int(STEP_SECONDS / TICK_SECONDS)):
+            with suppress(TimeoutError):
+                return self.reply.result(TICK_SECONDS)
+        hung = f"A step has not ended after {STEP_SECONDS} s, so a rank has hung. Check the GPUs and their links."
+        self.ranks.end(EngineError(hung))
+        return self.reply.result()
+
+
+class ReplicaExecutor:
+    """Every rank gets every plan. All shards of the last stage sample the same tokens, and the first reports them."""
+
+    def __init__(self, cluster: Cluster, layout: Layout, replica: int, ranks: list[RankInfo]) -> None:
+        self._ranks, self.check, self.close = cluster.ranks, cluster.ranks.check, cluster.close
+        shards = range(layout.tensor)
+        self._stages = [[layout.rank(stage, replica, shard) for shard in shards] for stage in range(layout.pipeline)]
+        self._earlier, self._last = [rank for stage in self._stages[:-1] for rank in stage], self._stages[-1]
+        own = [ranks[rank] for rank in self._earlier + self._last]
+        self.info = replace(
+            ranks[0].info,
+            weight_bytes=sum(rank.info.weight_bytes for rank in own),
+            cache_bytes_per_token=sum(rank.info.cache_bytes_per_token for rank in own),
+        )
+        self.capacity, self.token_budget = own[0].capacity, own[0].token_budget
+        # Only the last stage knows a token while it is being sampled, so a pipeline overlaps different sequences.
+        self.overlap_scheduling = own[0].overlap_scheduling and layout.pipeline == 1
+        self.depth = 2 if self.overlap_scheduling else layout.pipeline
+
+    def forward(self, plan: Plan) -> None:
+        """Ranks with nothing to sample end their step at once: earlier stages, and all if the plan has no work."""
+        forward, end = Call.of("forward", plan), Call.of("sample", {})
+        self._ranks.send(self._earlier, forward, end)
+        self._ranks.send(self._last, *([forward] if plan.work else [forward, end]))
+
+    def sample(self, masks: Masks) -> PendingReply:
+        reply = self._ranks.call(self._last[0], "sample", masks, returns=StepResult)
+        self._ranks.send(self._last[1:], Call.of("sample", masks))
+        return PendingReply(self._ranks, reply)
+
+    def expert_tokens(self) -> dict[int, list[int]] | None:
+        """Tokens are counted where they are routed, so each stage's first shard knows of all."""
+        replies = [self._ranks.call(stage[0], "expert_tokens") for stage in self._stages]
+        stages = [PendingReply(self._ranks, reply).wait() or {} for reply in replies]
+        return {layer: counts for stage in stages for layer, counts in stage.items()} or None

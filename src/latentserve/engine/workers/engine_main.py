@@ -1,35 +1,21 @@
-"""The engine process: steps the core for the server that started it. See `process.py` for the other end."""
+"""The engine process: steps the core for the server that started it. See `engine_process.py` for the other end."""
 
-import atexit
-import ctypes
 import gc
-import json
-import os
-import select
-import signal
-import socket
-import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING
 
-from latentserve.engine.collector import rare_collections
-from latentserve.engine.logs import show_logs
-from latentserve.engine.workers.channel import Command, FrameReader, Report, frame
-from latentserve.errors import LatentserveError
+from latentserve.engine.interpreter import rare_collections, show_logs
+from latentserve.engine.workers.channel import TICK_SECONDS, Report
+from latentserve.engine.workers.worker import Parent, invoke, report_result
 from latentserve.options import EngineOptions
 
 if TYPE_CHECKING:
-    from latentserve.engine.core import Core
-
-STATS_INTERVAL = 0.25  # seconds; also the heartbeat
-_PR_SET_PDEATHSIG = 1
+    from latentserve.engine.core import EngineCore
 
 
-def _start_core(options: EngineOptions) -> "Core":
+def _start_core(options: EngineOptions) -> "EngineCore":
     gc.disable()  # importing torch makes a great many objects and hardly any garbage
     from latentserve.engine.core import start_core  # it takes seconds, and the parent is watched by then
 
@@ -38,66 +24,36 @@ def _start_core(options: EngineOptions) -> "Core":
     return start_core(options)
 
 
-def _die_with_parent() -> None:
-    """The parent holds the other end of stdin and writes nothing. This works while the core loads or hangs."""
-    if sys.platform == "linux":  # and this wakes the process if it has been paused
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
-    while os.read(0, 1):
-        pass
-    _end_group()
-
-
-def _end_group() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def _obey(core: "Core", command: Command) -> None:
-    for request in command.add:
-        core.add(request)
-    for sequence_id in command.abort:
-        core.abort(sequence_id)
-    if command.reset_prefix_cache:
-        core.reset_prefix_cache()
-
-
 @rare_collections()
-def _serve(core: "Core", channel: socket.socket) -> None:
-    reader, stats_due = FrameReader(Command), 0.0
+def _serve(parent: Parent, core: "EngineCore") -> None:
+    stats_due = 0.0
     while True:
-        if select.select([channel], [], [], 0 if core.has_work else STATS_INTERVAL)[0]:
-            if not (data := channel.recv(1 << 22)):
+        for call in parent.calls(wait=not core.has_work):
+            if call.name == "close":
                 return
-            for command in reader.feed(data):
-                _obey(core, command)
+            result = invoke(core, call)
+            if call.replies:
+                parent.channel.send(report_result(result))
         report = Report(updates=core.step() if core.has_work else [])
         if (now := time.monotonic()) >= stats_due or not core.has_work:
-            report.stats, stats_due = core.stats(), now + STATS_INTERVAL
+            report.stats, stats_due = core.stats(), now + TICK_SECONDS
         if report.updates or report.stats:
-            channel.sendall(frame(report))
+            parent.channel.send(report)
 
 
-def main(start_core: Callable[[EngineOptions], "Core"] = _start_core) -> None:
-    """The arguments are the socket's descriptor, and the options as JSON."""
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    atexit.register(_end_group)  # the first to be registered runs last
-    show_logs()
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    channel.set_inheritable(False)  # the server learns of this process's death when the socket closes
-    try:
-        options = EngineOptions(**json.loads(sys.argv[2]))
+def main(start_core: Callable[[EngineOptions], "EngineCore"] = _start_core) -> None:
+    def run() -> None:
+        options = EngineOptions(**parent.arguments["options"])
         with closing(start_core(options)) as core:
             if not options.skip_tokenizer_init:
                 core.prepare_grammars()  # or the first grammar would stall every running request
             gc.freeze()  # a full collection over torch and the model would stall a step
-            channel.sendall(frame(Report(info=core.info)))
-            _serve(core, channel)
-    except Exception as error:
-        expected = isinstance(error, LatentserveError)
-        with suppress(OSError):  # the server has gone, and this error follows from that
-            channel.sendall(frame(Report(failure=str(error) if expected else f"The engine failed: {error!r}")))
-            if not expected:
-                traceback.print_exc()
-        sys.exit(1)
+            parent.channel.send(report_result(core.info))
+            _serve(parent, core)
+
+    parent = Parent()
+    show_logs()
+    parent.run(run)
 
 
 if __name__ == "__main__":

@@ -1,61 +1,145 @@
-"""Starts and ends the engine process. See `worker.py` for the other end."""
+"""The engine process as a server and its event loop see it. See `engine_main.py` for the other end."""
 
-import json
+import asyncio
+import logging
 import os
 import signal
 import socket
 import subprocess
-import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Self
+from typing import Any, Self
 
-from latentserve.engine.workers.channel import FrameReader, Report
-from latentserve.errors import EngineError
+from latentserve.engine.workers.channel import Call, Channel, Report
+from latentserve.engine.workers.supervisor import Supervisor, Worker, spawn
+from latentserve.errors import EngineError, LatentserveError
 from latentserve.options import EngineOptions
-from latentserve.protocol.control import EngineInfo
+from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.protocol.request import CoreRequest, Update
+
+log = logging.getLogger(__name__)
 
 WORKER = "latentserve.engine.workers.engine_main"
+ENGINE_TIMEOUT = 120.0
 _EXIT_SECONDS = 5
+_MAX_BACKLOG = 256  # steps that the event loop has yet to take in, before the engine is held back
 
 
 class EngineProcess:
     """The process leads a group of its own. So Ctrl-C does not reach it, and one signal ends all that it started."""
 
     def __init__(self, options: EngineOptions, worker: str = WORKER) -> None:
-        self.options = options
-        self.reader = FrameReader(Report)
-        self.channel, theirs = socket.socketpair()
-        self._responsive = False
-        with theirs:
-            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # a busy server must not hold up a step
-            # -P keeps the current folder, which may be a checkpoint's, off the import path.
-            command = [sys.executable, "-P", "-m", worker, str(theirs.fileno()), json.dumps(asdict(options))]
-            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0)
+        self.options, self.stats = options, EngineStats()
+        self.failure: EngineError | None = None
+        self.failed = asyncio.Event()
+        self._started = self._closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._backlog = threading.Semaphore(_MAX_BACKLOG)
+        self._sender = ThreadPoolExecutor(1, "engine")  # an engine that does not read must not block the event loop
+        ours, theirs = socket.socketpair()
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # a busy server must not hold up a step
+        self._process = spawn(worker, theirs, {"options": asdict(options)}, process_group=0)
+        self._supervisor = Supervisor(self._explain, self._ended, self._heard)
+        self._supervisor.workers[0] = Worker(Channel(ours), self._process)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.channel.close()
-        if self._responsive:
+        self._closed = True
+        if self._started:
+            self._send(Call.of("close"))  # so that other machines hear of a clean end
             with suppress(subprocess.TimeoutExpired):
-                self._child.wait(_EXIT_SECONDS)
-        self.kill()
-        self._child.communicate()
+                self._process.wait(_EXIT_SECONDS)
+        self._supervisor.end(EngineError("The server is shutting down."))
 
     def wait_until_ready(self) -> EngineInfo:
-        while data := self.channel.recv(1 << 16):
-            for report in self.reader.feed(data):
-                if report.failure is not None:
-                    raise EngineError(report.failure)
-                if report.info is not None:
-                    self._responsive = True
-                    return report.info
-        status = self._child.wait()
-        hint = " It was killed, most often for lack of memory." if status == -signal.SIGKILL else " See its log above."
-        raise EngineError(f"The engine process ended with status {status} while it started.{hint}")
+        info = self._supervisor.watch(EngineInfo)[0].result()
+        self._started = True
+        return info
 
-    def kill(self) -> None:
+    def subscribe(self, on_updates: Callable[[list[Update]], None], on_end: Callable[[EngineError], None]) -> None:
+        """Both run on the event loop: `on_end` when the engine fails or is closed."""
+        self._on_updates, self._on_end = on_updates, on_end
+
+    async def connect(self, timeout: float = ENGINE_TIMEOUT) -> None:
+        """From now on the engine counts as hung once it has been silent, or in one step, for `timeout` seconds."""
+        self._loop, self._supervisor.patience = asyncio.get_running_loop(), timeout
+        if self._supervisor.failure is not None:
+            self._fail(str(self._supervisor.failure))
+
+    def close(self) -> None:
+        self._closed = True
+        self._on_end(EngineError("The server is shutting down."))
+
+    def check(self) -> None:
+        if self.failure is not None or self._closed:
+            raise EngineError(str(self.failure or "The server is shutting down."))
+
+    def add(self, requests: list[CoreRequest]) -> None:
+        self._send(*(Call.of("add", request) for request in requests))
+
+    def abort(self, ids: list[int]) -> None:
+        self._send(*(Call.of("abort", id) for id in ids))
+
+    async def call(self, name: str, *args: Any, returns: Any = Any) -> Any:
+        """Runs the core's method `name` between two steps, after all that was sent before.
+
+        Raises its `RequestError` if it refuses, and an `EngineError` if the engine fails.
+        """
+        self.check()
+        sent = self._sender.submit(self._supervisor.call, 0, name, *args, returns=returns)
+        return await asyncio.wrap_future(await asyncio.wrap_future(sent))
+
+    def _send(self, *calls: Call) -> None:
+        self._sender.submit(self._supervisor.send, [0], *calls)
+
+    def _take(self, updates: list[Update]) -> None:
+        self._backlog.release()
+        self._on_updates(updates)
+
+    def _fail(self, message: str) -> None:
+        if self.failure is None and not self._closed:
+            log.error(message)
+            self.failure = EngineError(message)
+            self._on_end(self.failure)
+            self.failed.set()
+
+    # The rest runs on the supervisor's thread.
+
+    def _heard(self, report: Report) -> None:
+        self.stats = report.stats or self.stats
+        if report.updates:
+            self._backlog.acquire()
+            self._post(self._take, report.updates)
+        if report.stalled >= self._supervisor.patience:
+            self._supervisor.end(self._explain(0, None, self._supervisor.patience))
+
+    def _ended(self, failure: LatentserveError) -> None:
+        self._post(self._fail, str(failure))
         with suppress(ProcessLookupError, PermissionError):  # the group is empty, or only zombies remain
-            os.killpg(self._child.pid, signal.SIGKILL)
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _post(self, callback: Callable[[Any], None], argument: Any) -> None:
+        if self._loop is not None:
+            with suppress(RuntimeError):  # the loop has been closed
+                self._loop.call_soon_threadsafe(callback, argument)
+
+    def _explain(self, _: int, report: Report | None, silence: float) -> EngineError:
+        if report is not None:
+            if report.traceback is None:
+                return EngineError(report.failure)
+            log.error(report.traceback.strip())
+            return EngineError(f"The engine failed: {report.failure}")
+        if silence:
+            return EngineError(
+                f"The engine has been silent for {silence:g} s. If a step takes that long, raise --engine-timeout."
+            )
+        if self._started:
+            return EngineError("The engine process has died.")
+        status = self._process.wait()
+        hint = "It was killed, most often for lack of memory." if status == -signal.SIGKILL else "See its log above."
+        return EngineError(f"The engine process ended with status {status} while it started. {hint}")

@@ -5,17 +5,17 @@ import json
 import logging
 import select
 import socket
-import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from latentserve.checkpoint.files import find_folder, read_json
-from latentserve.engine.workers import messages as protocol
-from latentserve.engine.workers.channel import frame
-from latentserve.engine.workers.messages import Hello, Notice, receive_one
-from latentserve.engine.workers.rank_process import end_ranks, local_ranks, start_rank
+from latentserve.engine.workers.channel import TICK_SECONDS, Channel
+from latentserve.engine.workers.rank import SILENCE_SECONDS, local_ranks, start_rank
+from latentserve.engine.workers.supervisor import Process, Worker, kill
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
@@ -23,9 +23,25 @@ from latentserve.version import __version__
 
 log = logging.getLogger(__name__)
 
+JOIN_SECONDS = 1800  # how long machines wait for each other at the start
 _OWN_OPTIONS = ("model", "download_dir", "node_rank", "master_addr")  # these may differ between machines
 _GREETING_SECONDS = 5
-_POLL_SECONDS = 0.2
+_GREETING_BYTES = 1 << 20
+
+
+class Hello(msgspec.Struct):
+    """From another machine, on one connection for each of its ranks and on one of its own."""
+
+    node: int
+    rank: int | None
+    settings: dict[str, Any]  # all that the machines must agree on
+
+
+class Notice(msgspec.Struct, omit_defaults=True):
+    """To another machine: first the port of the store, and last the failure, or nothing if all went well."""
+
+    store_port: int | None = None
+    failure: str | None = None
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -44,89 +60,89 @@ class OtherNodes:
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._lines: dict[int, socket.socket] = {}
+        self._lines: dict[int, Channel] = {}
 
-    def admit(self, channels: dict[int, socket.socket], store_port: int) -> None:
-        """Wait for every other machine, and add its ranks to `channels`."""
+    def admit(self, ranks: dict[int, Worker], store_port: int) -> None:
+        """Wait for every other machine, and add to `ranks` those that it runs."""
         options = self._options
         if options.nnodes == 1:
             return
-        settings, deadline = _settings(options), time.monotonic() + protocol.JOIN_SECONDS
+        settings, deadline = _settings(options), time.monotonic() + JOIN_SECONDS
         log.info("Waiting at %s:%d for the other nodes.", options.master_addr, options.master_port)
         with listen(options.master_addr, options.master_port) as door:
-            while missing := self._missing(channels):
+            while missing := self._missing(ranks):
                 if not select.select([door], [], [], max(0, deadline - time.monotonic()))[0]:
                     raise EngineError(
-                        f"Node {missing[0]} has not joined within {protocol.JOIN_SECONDS} s. Start the same command "
+                        f"Node {missing[0]} has not joined within {JOIN_SECONDS} s. Start the same command "
                         f"there with --node-rank {missing[0]}, and check that it can reach this machine."
                     )
-                self._greet(door.accept()[0], settings, channels)
-        self._tell(Notice(store_port=store_port))
+                self._greet(Channel(door.accept()[0]), settings, ranks)
+        for line in self._lines.values():
+            line.send(Notice(store_port=store_port))
 
     def dismiss(self, failure: LatentserveError | None) -> None:
-        self._tell(Notice(failure=None if failure is None else str(failure)))
         for line in self._lines.values():
+            line.send(Notice(failure=None if failure is None else str(failure)))
             line.close()
 
-    def _missing(self, channels: dict[int, socket.socket]) -> list[int]:
+    def _missing(self, ranks: dict[int, Worker]) -> list[int]:
         nodes = range(1, self._options.nnodes)
-        return [n for n in nodes if n not in self._lines or set(local_ranks(self._options, n)) - channels.keys()]
+        return [n for n in nodes if n not in self._lines or set(local_ranks(self._options, n)) - ranks.keys()]
 
-    def _greet(self, caller: socket.socket, settings: dict[str, Any], channels: dict[int, socket.socket]) -> None:
-        caller.settimeout(_GREETING_SECONDS)
-        if (hello := receive_one(caller, Hello)) is None:
+    def _greet(self, caller: Channel, settings: dict[str, Any], ranks: dict[int, Worker]) -> None:
+        caller.limit_wait(_GREETING_SECONDS)
+        hello = None
+        with suppress(TimeoutError):
+            hello = caller.receive(Hello, _GREETING_BYTES)
+        if hello is None:
             return caller.close()  # a health probe, say
-        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        known, key = (self._lines, hello.node) if hello.rank is None else (channels, hello.rank)
-        differing = [name for name in settings if hello.settings.get(name) != settings[name]]
-        if differing:
-            name = differing[0]
+        caller.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if name := next((name for name in settings if hello.settings.get(name) != settings[name]), None):
             problem = (
                 f"Node {hello.node} has {name}={hello.settings.get(name)!r}, but node 0 has {settings[name]!r}. "
                 "Give every node the same version, model and engine options."
             )
-        elif key in known:
-            problem = f"Two machines have node_rank={hello.node}. Give each its own."
-        else:
-            known[key] = caller
+        elif hello.rank is None and hello.node not in self._lines:
+            self._lines[hello.node] = caller
             return None
-        with caller, suppress(OSError):
-            caller.sendall(frame(Notice(failure=problem)))
+        elif hello.rank is not None and hello.rank not in ranks:
+            ranks[hello.rank] = Worker(caller)
+            return None
+        else:
+            problem = f"Two machines have node_rank={hello.node}. Give each its own."
+        caller.send(Notice(failure=problem))
+        caller.close()
         raise ConfigError(problem)
-
-    def _tell(self, notice: Notice) -> None:
-        for line in self._lines.values():
-            with suppress(OSError):  # its ranks' silence reports a lost machine
-                line.sendall(frame(notice))
 
 
 def run_node(options: EngineOptions) -> None:
     """What a machine other than the first does. Returns when the first shuts down, and raises if anything fails."""
     Layout.of(options)
-    settings, ranks = _settings(options), local_ranks(options, options.node_rank)
-    processes: list[subprocess.Popen[bytes]] = []
+    settings = _settings(options)
+    processes: list[Process] = []
     log.info("Node %d is joining %s:%d.", options.node_rank, options.master_addr, options.master_port)
     with ExitStack() as stack:
-        stack.callback(end_ranks, processes)
-        line = stack.enter_context(_call(options, Hello(options.node_rank, None, settings)))
-        channels = {}
-        for rank in ranks:
-            if channel := _call_again(options, Hello(options.node_rank, rank, settings)):
-                channels[rank] = stack.enter_context(channel)
-        if (store_port := _hear(line).store_port) is None:
-            return
-        for rank, channel in channels.items():
-            with channel:
-                processes.append(start_rank(options, rank, channel, store_port))
-        while not select.select([line], [], [], _POLL_SECONDS)[0]:
-            if any(process.poll() is not None for process in processes):
-                line.settimeout(_GREETING_SECONDS)  # the driver knows why, if it can still be heard
-                break
-        _hear(line)
+        stack.callback(kill, processes)
+        line = stack.enter_context(closing(_connect_patiently(options, Hello(options.node_rank, None, settings))))
+        sockets = {}
+        for rank in local_ranks(options, options.node_rank):
+            if channel := _connect(options, Hello(options.node_rank, rank, settings)):
+                sockets[rank] = stack.enter_context(channel.socket)
+        if (store_port := _hear(line, processes).store_port) is not None:
+            processes.extend(start_rank(options, rank, each, store_port) for rank, each in sockets.items())
+            _hear(line, processes)
 
 
-def _hear(line: socket.socket) -> Notice:
-    notice = receive_one(line, Notice)
+def _hear(line: Channel, processes: list[Process]) -> Notice:
+    """Node 0's next notice. If a rank here dies, node 0 has a few seconds to say why."""
+    line.limit_wait(TICK_SECONDS)
+    notice, waited = None, 0.0
+    while waited < _GREETING_SECONDS:
+        with suppress(TimeoutError):
+            notice = line.receive(Notice)
+            break
+        if any(process.poll() is not None for process in processes):
+            waited += TICK_SECONDS
     if notice is None:
         raise EngineError(
             "The connection to node 0 is lost. Check that machine and its log, and start all nodes again."
@@ -136,29 +152,28 @@ def _hear(line: socket.socket) -> Notice:
     return notice
 
 
-def _call(options: EngineOptions, hello: Hello) -> socket.socket:
+def _connect_patiently(options: EngineOptions, hello: Hello) -> Channel:
     """The first machine may start later than this one."""
-    deadline = time.monotonic() + protocol.JOIN_SECONDS
+    deadline = time.monotonic() + JOIN_SECONDS
     while time.monotonic() < deadline:
-        if channel := _call_again(options, hello):
+        if channel := _connect(options, hello):
             return channel
-        time.sleep(_POLL_SECONDS)
+        time.sleep(TICK_SECONDS)
     raise EngineError(
-        f"Node 0 has not answered at {options.master_addr}:{options.master_port} within {protocol.JOIN_SECONDS} s. "
+        f"Node 0 has not answered at {options.master_addr}:{options.master_port} within {JOIN_SECONDS} s. "
         "Start it, and check master_addr, master_port and the firewall."
     )
 
 
-def _call_again(options: EngineOptions, hello: Hello) -> socket.socket | None:
+def _connect(options: EngineOptions, hello: Hello) -> Channel | None:
     try:
-        channel = socket.create_connection((options.master_addr, options.master_port), _GREETING_SECONDS)
-        channel.sendall(frame(hello))
+        channel = Channel(socket.create_connection((options.master_addr, options.master_port), _GREETING_SECONDS))
     except OSError:
         return None
-    channel.settimeout(None)
-    channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # a rank whose heartbeats go unacknowledged has lost the first machine
-        channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, protocol.SILENCE_SECONDS * 1000)
+        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
+    channel.send(hello)
     return channel
 
 

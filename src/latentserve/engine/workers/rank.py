@@ -1,132 +1,77 @@
-"""One rank's process. The main thread launches steps; others talk to the driver, so that it never has to wait."""
+"""One rank's process: how it is started, and what it does. See `cluster.py` for the other end."""
 
 import gc
-import json
 import logging
 import os
-import signal
 import socket
 import sys
-import threading
-import time
-import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import asdict
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from latentserve.engine.collector import rare_collections
-from latentserve.engine.workers.channel import FrameReader, frame
-from latentserve.engine.workers.messages import HEARTBEAT_SECONDS, Order, Ready, Reply
-from latentserve.engine.workers.rank_process import store_host
-from latentserve.errors import ConfigError
+from latentserve.engine.interpreter import rare_collections
+from latentserve.engine.workers.supervisor import Process, spawn
+from latentserve.engine.workers.worker import Parent, invoke, report_result
 from latentserve.options import EngineOptions
 
-if TYPE_CHECKING:
-    from latentserve.engine.executor import LocalExecutor, Pending
+SILENCE_SECONDS = 20  # a rank that has sent nothing for this long is lost
+_LOOPBACK = "127.0.0.1"
 
 
-class Driver:
-    """The line to the driver. The process ends when the line does, or its parent, whatever the main thread is in."""
-
-    def __init__(self, channel: socket.socket, parent: int) -> None:
-        self.orders: SimpleQueue[Order] = SimpleQueue()
-        self._channel, self._parent = channel, parent
-        self._sending = threading.Lock()
-        self.spawn(self._read)
-        self.spawn(self._beat)
-
-    def spawn(self, task: Callable[[], None]) -> None:
-        threading.Thread(target=self.guard, args=(task,), daemon=True).start()
-
-    def guard(self, task: Callable[[], None]) -> None:
-        """A rank that fails stays until the driver ends it, so that the others do not blur the cause with theirs."""
-        try:
-            task()
-        except ConfigError as error:
-            self.send(Reply(refusal=str(error)))
-        except Exception:
-            self.send(Reply(crash=traceback.format_exc()))
-        threading.Event().wait()
-
-    def _read(self) -> None:
-        reader = FrameReader(Order)
-        with suppress(OSError):
-            while data := self._channel.recv(1 << 18):
-                for order in reader.feed(data):
-                    self.orders.put(order)
-        os._exit(1)
-
-    def _beat(self) -> None:
-        while os.getppid() == self._parent:  # a fork of the parent would keep the line open
-            self.send(Reply())
-            time.sleep(HEARTBEAT_SECONDS)
-        os._exit(1)
-
-    def send(self, reply: Reply) -> None:
-        data = frame(reply)
-        try:
-            with self._sending:
-                self._channel.sendall(data)
-        except OSError:
-            os._exit(1)
+def store_host(options: EngineOptions) -> str:
+    return options.master_addr if options.nnodes > 1 else _LOOPBACK
 
 
-def _start(arguments: dict[str, Any]) -> "LocalExecutor":
+def local_ranks(options: EngineOptions, node: int) -> range:
+    each = options.ranks // options.nnodes
+    return range(node * each, (node + 1) * each)
+
+
+def start_rank(
+    options: EngineOptions, rank: int, channel: socket.socket, port: int, store: int | None = None
+) -> Process:
+    """`channel` leads to the driver. The rank that is given `store`, a socket listening on `port`, keeps the store."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    environment = {"OMP_NUM_THREADS": str(max(1, cores // len(local_ranks(options, 0))))} | dict(os.environ)
+    if store_host(options) in (_LOOPBACK, "localhost"):
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    arguments = {"options": asdict(options), "rank": rank, "port": port, "store": store}
+    return spawn(__name__, channel, arguments, env=environment, pass_fds=[] if store is None else [store])
+
+
+def _serve(parent: Parent) -> None:
+    """The main thread launches steps, and another waits for their results, so that the next launch is never late."""
     from latentserve.engine.executor import LocalExecutor  # torch takes seconds, and the parent is watched by then
     from latentserve.parallel.distributed import join, open_store
 
-    options = EngineOptions(**arguments["options"])
-    store = open_store(store_host(options), arguments["store_port"], arguments["store"])
-    return LocalExecutor(options, join(options, arguments["rank"], store))
+    def reply() -> None:
+        executor.adopt_thread()
+        while True:
+            result = results.get()
+            parent.channel.send(report_result(result.wait() if hasattr(result, "wait") else result))
 
-
-def ready(executor: "LocalExecutor") -> Reply:
-    return Reply(ready=Ready(executor.info, executor.capacity, executor.token_budget, executor.overlap_scheduling))
-
-
-def obey(executor: "LocalExecutor", order: Order) -> "Reply | Pending | None":
-    if order.plan is not None:
-        executor.forward(order.plan)
-        if not order.samples:
-            executor.sample({})
-    elif order.masks is not None:
-        pending = executor.sample(order.masks)
-        return pending if order.replies else None
-    elif order.count_experts:
-        return Reply(expert_tokens=executor.expert_tokens() or {})
-    return None
-
-
-@rare_collections()
-def _serve(driver: Driver, executor: "LocalExecutor") -> None:
+    options, rank = EngineOptions(**parent.arguments["options"]), parent.arguments["rank"]
+    if rank:
+        logging.getLogger("latentserve").setLevel(logging.ERROR)  # every rank would give the same warnings
+    store = open_store(store_host(options), parent.arguments["port"], parent.arguments["store"])
+    executor = LocalExecutor(options, join(options, rank, store))
     gc.freeze()  # a full collection over torch and the model would stall a step, and with it every rank
-    replies: SimpleQueue[Reply | Pending] = SimpleQueue()
-    replies.put(ready(executor))
-    driver.spawn(lambda: _report(driver, executor, replies))
-    while True:
-        if (reply := obey(executor, driver.orders.get())) is not None:
-            replies.put(reply)
-
-
-def _report(driver: Driver, executor: "LocalExecutor", replies: "SimpleQueue[Reply | Pending]") -> None:
-    executor.adopt_thread()
-    while True:
-        reply = replies.get()
-        driver.send(reply if isinstance(reply, Reply) else Reply(result=reply.wait()))
+    results: SimpleQueue[Any] = SimpleQueue()
+    results.put(executor.describe())
+    parent.start_thread(reply)
+    with rare_collections():
+        while True:
+            for call in parent.calls(wait=True):
+                result = invoke(executor, call)
+                if call.replies:
+                    results.put(result)
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group, and is the parent's business
     sys.setswitchinterval(0.0005)  # a result must not wait 5 ms for the thread that launches kernels
-    arguments = json.loads(sys.argv[1])
-    if arguments["rank"]:
-        logging.getLogger("latentserve").setLevel(logging.ERROR)  # every rank would give the same warnings
-    channel = socket.socket(fileno=arguments["channel"])
-    channel.setblocking(True)
-    channel.set_inheritable(False)
-    driver = Driver(channel, arguments["parent"])
-    driver.guard(lambda: _serve(driver, _start(arguments)))
+    parent = Parent()
+    parent.run(lambda: _serve(parent))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,22 @@
-"""Keeping Python's cycle collector out of the step loop."""
+"""Settings of the Python interpreter that runs the engine: its log format and its cycle collector."""
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _THRESHOLD = 20_000  # objects: more than the steps in flight hold
+
+
+def show_logs() -> None:
+    """For the commands. `LLM` leaves logging to the program that uses it."""
+    logger = logging.getLogger("latentserve")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
 
 
 @contextmanager
