@@ -12,12 +12,12 @@ from latentserve.cli import flags
 from latentserve.engine.workers.engine_process import EngineProcess
 from latentserve.errors import RequestError
 from latentserve.frontend.client import AsyncEngine
+from latentserve.frontend.events import Event, Reasoning, Text
+from latentserve.frontend.generation import GenerationRequest, reply_events
 from latentserve.frontend.inputs import Frontend
 from latentserve.frontend.model_text import ModelText
-from latentserve.frontend.stream import Generation
 from latentserve.sampling_params import SamplingParams
 from latentserve.text.chat.prompt import ChatRequest
-from latentserve.text.chat.reply import Delta
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's output must not drive the terminal
 
@@ -59,17 +59,17 @@ class _Conversation:
 
     async def answer(self, question: str) -> None:
         turn = {"role": "user", "content": question}
-        prompt = self._frontend.chat_prompt(ChatRequest(messages=[*self._opening, *self._turns, turn]))
-        assert prompt.chat is not None
-        generation = Generation(self._frontend.choices(prompt, self._params), streamed=True)
-        parser, printer, began = prompt.chat.new_parser(), _Printer(), time.monotonic()
+        conversation = ChatRequest(messages=[*self._opening, *self._turns, turn])
+        generation = self._frontend.generation(GenerationRequest(conversation, self._params, stream=True))
+        parser, printer, began = generation.choices[0].parser, _Printer(), time.monotonic()
+        assert parser is not None
         self._engine.submit(generation)
         try:
-            while news := await generation.read():
-                printer.show(parser.push(news[0].text))
+            while await generation.wait():
+                printer.show(generation.read())
         finally:  # also after Ctrl-C, which keeps the reply so far
             self._engine.abort(generation)
-            printer.show(parser.finish())
+            printer.show(reply_events(0, parser.finish()))
             print(flush=True)
             if content := parser.message().content:
                 self._turns += [turn, {"role": "assistant", "content": content}]
@@ -83,16 +83,17 @@ class _Printer:
     def __init__(self) -> None:
         self._reasoning = False
 
-    def show(self, delta: Delta) -> None:
-        if delta.reasoning:
-            self._reasoning = True
-            text = _CONTROL_CHARACTERS.sub("", delta.reasoning)
-            print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
-        if delta.content:
-            if self._reasoning:
-                self._reasoning = False
-                print(file=sys.stderr, flush=True)
-            print(_CONTROL_CHARACTERS.sub("", delta.content), end="", flush=True)
+    def show(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Reasoning):
+                self._reasoning = True
+                text = _CONTROL_CHARACTERS.sub("", event.text)
+                print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
+            elif isinstance(event, Text):
+                if self._reasoning:
+                    self._reasoning = False
+                    print(file=sys.stderr, flush=True)
+                print(_CONTROL_CHARACTERS.sub("", event.text), end="", flush=True)
 
 
 def _converse(runner: asyncio.Runner, conversation: _Conversation) -> None:

@@ -1,1 +1,1 @@
-"""Internal. Prompts in and outputs out: `LLM`, and the server's client of the engine."""
+"""Internal. Requests in, and events or outputs out: `LLM`, and the async client of the engine."""

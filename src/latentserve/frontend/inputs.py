@@ -1,13 +1,13 @@
-"""Turns a prompt and its parameters into sequences that the core can trust."""
+"""Turns a request into sequences that the core can trust."""
 
 import itertools
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from latentserve.errors import RequestError
-from latentserve.frontend.choice import Choice
+from latentserve.frontend.generation import Choice, Generation, GenerationRequest, Prompt
 from latentserve.frontend.model_text import ModelText
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineInfo
@@ -16,20 +16,12 @@ from latentserve.sampling_params import SamplingParams, is_integer
 from latentserve.text.tokenizer.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from latentserve.text.chat.prompt import ChatPrompt, ChatRequest
+    from latentserve.text.chat.prompt import ChatRequest
 
 _SEEDS = 2**63
 _LEAST_TEMPERATURE = 1e-5  # below it, logits / temperature can overflow; greedy is its limit anyway
 _LEAST_PENALTY = 1e-6  # likewise for logits / repetition_penalty
 _MAX_BIAS = 100.0
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: list[int]
-    text: str | None = None
-    cache_salt: str | None = None
-    chat: "ChatPrompt | None" = None
 
 
 class Frontend:
@@ -43,6 +35,17 @@ class Frontend:
         self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
 
+    def generation(self, request: GenerationRequest) -> Generation:
+        """Checked and ready to run. Blocks for as long as tokenising takes."""
+        sources = request.source if isinstance(request.source, list) else [self._chat_prompt(request.source, request)]
+        prompts = []
+        for source in sources:  # the first that is too long spares the tokenising of the rest
+            made = isinstance(source, Prompt)
+            prompts.append(source if made else self.prompt(source, request.cache_salt, request.add_special_tokens))
+            self._room_after(prompts[-1], request.params.max_tokens, request.max_tokens_field)
+        choices = [choice for prompt in prompts for choice in self.choices(prompt, request.params)]
+        return Generation(request, choices, self.text.tokenizer)
+
     def prompt(self, source: Any, cache_salt: str | None = None, add_special_tokens: bool = True) -> Prompt:
         """From text or token ids."""
         if not isinstance(source, str):
@@ -52,10 +55,6 @@ class Frontend:
         tokenizer = self.text.need_tokenizer("A text prompt")
         tokenizer.check_length(source, self.info.max_model_len, "prompt")
         return Prompt(tokenizer.encode(source, add_special_tokens), source, cache_salt)
-
-    def chat_prompt(self, request: "ChatRequest", cache_salt: str | None = None) -> Prompt:
-        chat = self.text.chat.prepare(replace(request, max_length=self.info.max_model_len))
-        return Prompt(chat.token_ids, chat.text, cache_salt, chat)
 
     def token_ids(self, source: Any, name: str) -> list[int]:
         """A checked copy, as plain integers."""
@@ -70,7 +69,31 @@ class Frontend:
         self._check_vocabulary(ids, name)
         return list(ids)
 
-    def room_after(self, prompt: Prompt) -> int:
+    def choices(self, prompt: Prompt, params: SamplingParams) -> list[Choice]:
+        """One for each of `params.n`. The output is cut where the context ends."""
+        params.check()
+        room = self._room_after(prompt)
+        self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
+        if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
+            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
+        max_tokens = min(int(params.max_tokens or room), room)
+        sampling, grammar = self._sampling(params), self._grammar(prompt, params)
+        keep_markers = prompt.chat is not None or grammar is not None
+        choices = []
+        for index in range(params.n):
+            seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else int(params.seed or 0) + index
+            # The prompt's logprobs are the same for all, and asking for them forgoes the prefix cache.
+            own = replace(sampling, seed=seed % _SEEDS, prompt_logprobs=None if index else sampling.prompt_logprobs)
+            request = CoreRequest(next(self._ids), prompt.token_ids, max_tokens, own, prompt.cache_salt, grammar)
+            choices.append(Choice(request, prompt, params, self._detokenizer(params, keep_markers)))
+        return choices
+
+    def _chat_prompt(self, conversation: "ChatRequest", request: GenerationRequest) -> Prompt:
+        constraint, limit = request.params.structured_outputs, self.info.max_model_len
+        chat = self.text.chat.prepare(replace(conversation, structured_outputs=constraint, max_length=limit))
+        return Prompt(chat.token_ids, chat.text, request.cache_salt, chat)
+
+    def _room_after(self, prompt: Prompt, max_tokens: int | None = None, field: str | None = None) -> int:
         """How many tokens can follow the prompt: at least one."""
         length, limit = len(prompt.token_ids), self.info.max_model_len
         if length == 0:
@@ -81,26 +104,13 @@ class Frontend:
                 "no room for output. Shorten it, or raise max_model_len.",
                 "prompt",
             )
+        if field is not None and length + (max_tokens or 0) > limit:  # clients match on these words
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens. However, you requested {max_tokens} output "
+                f"tokens after a prompt of {length}. Shorten the prompt, or lower {field}.",
+                field,
+            )
         return limit - length
-
-    def choices(self, prompt: Prompt, params: SamplingParams) -> list[Choice]:
-        """One for each of `params.n`. The output is cut where the context ends."""
-        params.check()
-        room = self.room_after(prompt)
-        self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
-        if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
-            raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
-        max_tokens = min(int(params.max_tokens or room), room)
-        sampling, grammar = self._sampling(params), self._grammar(prompt, params)
-        keep_markers = prompt.chat is not None or grammar is not None
-        choices = []
-        for index in range(params.n):
-            seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else int(params.seed or 0) + index
-            # The prompt's scores are the same for all, and asking for them forgoes the prefix cache.
-            own = replace(sampling, seed=seed % _SEEDS, prompt_logprobs=None if index else sampling.prompt_logprobs)
-            request = CoreRequest(next(self._ids), prompt.token_ids, max_tokens, own, prompt.cache_salt, grammar)
-            choices.append(Choice(request, params, self._detokenizer(params, keep_markers)))
-        return choices
 
     def _check_vocabulary(self, ids: Iterable[int], name: str) -> None:
         size = self.info.vocab_size

@@ -7,18 +7,18 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from latentserve.engine.interpreter import rare_collections
 from latentserve.errors import EngineError, RequestError
-from latentserve.frontend.choice import Choice
-from latentserve.frontend.inputs import Frontend, Prompt
+from latentserve.frontend.generation import Generation, GenerationRequest, Prompt
+from latentserve.frontend.inputs import Frontend
 from latentserve.frontend.keywords import check_unused, sort_keywords
-from latentserve.frontend.model_text import ModelText
-from latentserve.frontend.outputs import RequestOutput, completion_output, prompt_logprobs
-from latentserve.frontend.tokenizer_view import TokenizerView
+from latentserve.frontend.model_text import ModelText, TokenizerView
+from latentserve.frontend.outputs import RequestOutput, request_output
 from latentserve.options import DEFAULT_MODEL
 from latentserve.sampling_params import SamplingParams
 
@@ -67,8 +67,7 @@ class LLM:
         sources: list[Any] = [prompts] if alone else list(prompts)
         if sources and isinstance(sources[0], int):
             sources = [sources]
-        params = self._params_for(len(sources), sampling_params)
-        return self._run([self._prompt(source) for source in sources], params, use_tqdm)
+        return self._run([[self._prompt(source)] for source in sources], sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -89,20 +88,15 @@ class LLM:
         check_unused(unused)
         batched = isinstance(messages, list) and messages and isinstance(messages[0], list)
         conversations: list[Any] = messages if batched else [messages]
-        params = self._params_for(len(conversations), sampling_params)
-        prompts = []
-        for conversation, own_params in zip(conversations, params, strict=True):
-            request = ChatRequest(
-                messages=conversation,
-                tools=tools,
-                structured_outputs=own_params.structured_outputs,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                chat_template_kwargs=chat_template_kwargs,
-                chat_template=chat_template,
-            )
-            prompts.append(self._frontend.chat_prompt(request))
-        return self._run(prompts, params, use_tqdm)
+        shared = ChatRequest(
+            messages=None,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            chat_template=chat_template,
+        )
+        return self._run([replace(shared, messages=each) for each in conversations], sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> TokenizerView:
         return TokenizerView(self._frontend.text)
@@ -134,9 +128,10 @@ class LLM:
             return Prompt(token_ids, source.get("prompt"), source.get("cache_salt"))
         return self._frontend.prompt(source.get("prompt", ""), source.get("cache_salt"))
 
-    def _run(self, prompts: list[Prompt], params: list[SamplingParams], use_tqdm: bool) -> list[RequestOutput]:
-        groups = [self._frontend.choices(prompt, own) for prompt, own in zip(prompts, params, strict=True)]
-        running = {choice.request.id: choice for group in groups for choice in group}
+    def _run(self, sources: list[Any], sampling_params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        requests = map(GenerationRequest, sources, self._params_for(len(sources), sampling_params))
+        generations = [self._frontend.generation(request) for request in requests]
+        running = {choice.request.id: (each, i) for each in generations for i, choice in enumerate(each.choices)}
         with (
             self._open_engine(),
             rare_collections(),
@@ -144,17 +139,17 @@ class LLM:
             tqdm(total=len(running), desc="Generating", unit="sequence", disable=not use_tqdm) as progress,
         ):
             try:
-                for choice in running.values():
-                    self._core.add(choice.request)
+                for generation, index in running.values():
+                    self._core.add(generation.choices[index].request)
                 while running:
                     raise_interrupt()
                     if finished := self._step(running):
                         progress.update(finished)
             finally:
                 self._abandon(running)
-        return [self._output(*each) for each in zip(prompts, params, groups, strict=True)]
+        return [request_output(str(next(self._request_ids)), generation) for generation in generations]
 
-    def _step(self, running: dict[int, Choice]) -> int:
+    def _step(self, running: dict[int, tuple[Generation, int]]) -> int:
         """Returns how many choices finished."""
         before = len(running)
         try:
@@ -163,32 +158,21 @@ class LLM:
             self._close()  # half a step leaves a cache that cannot be trusted
             raise
         for update in updates:
-            if (choice := running.get(update.id)) is not None:
-                choice.advance(update)
-                if choice.finish_reason is not None:
+            if update.id in running:
+                generation, index = running[update.id]
+                if generation.advance(index, update):
                     del running[update.id]
                     if update.finish_reason is None:
                         self._core.abort(update.id)
         return before - len(running)
 
-    def _abandon(self, running: dict[int, Choice]) -> None:
+    def _abandon(self, running: dict[int, tuple[Generation, int]]) -> None:
         """Leaves the core idle, with no step in flight."""
         if self._close.alive:
             for sequence_id in running:
                 self._core.abort(sequence_id)
             while self._core.has_work:
                 self._step({})
-
-    def _output(self, prompt: Prompt, params: SamplingParams, choices: list[Choice]) -> RequestOutput:
-        tokenizer = self._frontend.text.tokenizer if params.detokenize else None
-        return RequestOutput(
-            request_id=str(next(self._request_ids)),
-            prompt=prompt.text,
-            prompt_token_ids=prompt.token_ids,
-            prompt_logprobs=prompt_logprobs(choices[0], tokenizer),
-            outputs=[completion_output(index, choice, tokenizer) for index, choice in enumerate(choices)],
-            num_cached_tokens=choices[0].num_cached_tokens,
-        )
 
     @contextmanager
     def _open_engine(self) -> Iterator[None]:

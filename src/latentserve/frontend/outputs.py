@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from latentserve.frontend.choice import Choice
+from latentserve.frontend.generation import Choice, Generation
 from latentserve.protocol.request import TokenLogprobs
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 
@@ -41,7 +41,32 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
 
-def logprob_table(token: int, logprobs: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+def request_output(request_id: str, generation: Generation) -> RequestOutput:
+    """For a generation with one prompt."""
+    first, params = generation.choices[0], generation.request.params
+    tokenizer = generation.tokenizer if params.detokenize else None
+    outputs = [_completion_output(index, choice, tokenizer) for index, choice in enumerate(generation.choices)]
+    token_ids, asked = first.prompt.token_ids, params.prompt_logprobs is not None
+    tables = prompt_logprobs(token_ids, first.prompt_logprobs, tokenizer) if asked else None
+    return RequestOutput(request_id, first.prompt.text, token_ids, tables, outputs, True, first.num_cached_tokens)
+
+
+def prompt_logprobs(
+    token_ids: list[int], logprobs: list[TokenLogprobs], tokenizer: Tokenizer | None
+) -> list[dict[int, Logprob] | None]:
+    return [None, *(_table(token, each, tokenizer) for token, each in zip(token_ids[1:], logprobs, strict=True))]
+
+
+def _completion_output(index: int, choice: Choice, tokenizer: Tokenizer | None) -> CompletionOutput:
+    text = "".join(choice.pieces)
+    output = CompletionOutput(index, text, choice.token_ids, None, None, choice.finish_reason, choice.stop_reason)
+    if choice.request.sampling.logprobs is not None:
+        output.logprobs = [_table(*each, tokenizer) for each in zip(choice.token_ids, choice.logprobs, strict=True)]
+        output.cumulative_logprob = sum(logprobs.logprob for logprobs in choice.logprobs)
+    return output
+
+
+def _table(token: int, logprobs: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     """The token that stands at a position, then the likeliest ones."""
     table = {token: Logprob(logprobs.logprob, logprobs.rank)}
     for rank, (other, logprob) in enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), 1):
@@ -50,21 +75,3 @@ def logprob_table(token: int, logprobs: TokenLogprobs, tokenizer: Tokenizer | No
         for other, entry in table.items():
             entry.decoded_token = tokenizer.token_text(other)
     return table
-
-
-def prompt_logprobs(choice: Choice, tokenizer: Tokenizer | None) -> list[dict[int, Logprob] | None] | None:
-    if choice.request.sampling.prompt_logprobs is None:
-        return None
-    scored = zip(choice.request.prompt[1:], choice.prompt_logprobs, strict=True)
-    return [None, *(logprob_table(token, logprobs, tokenizer) for token, logprobs in scored)]
-
-
-def completion_output(index: int, choice: Choice, tokenizer: Tokenizer | None) -> CompletionOutput:
-    output = CompletionOutput(
-        index, choice.text, choice.token_ids, None, None, choice.finish_reason, choice.stop_reason
-    )
-    if choice.request.sampling.logprobs is not None:
-        scored = zip(choice.token_ids, choice.logprobs, strict=True)
-        output.logprobs = [logprob_table(token, logprobs, tokenizer) for token, logprobs in scored]
-        output.cumulative_logprob = sum(logprobs.logprob for logprobs in choice.logprobs)
-    return output

@@ -1,1 +1,1 @@
-"""Internal. The OpenAI-compatible HTTP server."""
+"""Internal. The HTTP server: one service, and a folder for each API that it speaks."""

@@ -1,114 +1,86 @@
-"""The routes."""
+"""The application: each API's routes, and those of operations and the chat page."""
 
 import secrets
-import time
 from importlib.resources import files
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from latentserve.server import tokens
-from latentserve.server.chat import ChatAnswer
-from latentserve.server.completions import CompletionAnswer
-from latentserve.server.failures import ANSWERED, error_response, json_response
-from latentserve.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from latentserve.server.service import Service
+from latentserve.errors import EngineError, RequestError
+from latentserve.server.openai.routes import openai_api
+from latentserve.server.service import SCHEMA_REF, Service, json_response, to_failure
 from latentserve.version import __version__
 
-_SCHEMAS = "#/components/schemas/{model}"
-_PAGE_FILES = {"/": ("chat.html", "text/html"), "/chat.js": ("chat.js", "text/javascript")}
 _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
 def build_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load scripts from elsewhere.
     app = FastAPI(title="latentserve", version=__version__, docs_url=None, redoc_url=None)
-    app.include_router(_guarded_routes(service))
-    app.include_router(_open_routes(service))
-    for path, (name, media_type) in _PAGE_FILES.items():
-        _add_page_file(app, path, name, media_type)
-    for kind in (*ANSWERED, Exception):
-        app.add_exception_handler(kind, _on_error)
+    apis = [openai_api(service)]  # errors outside any API's routes have the shape of the first
+    for api in apis:
+        app.include_router(api.router, dependencies=_key_check(service.settings.api_key, api.key_header))
+    _add_operations(app, service)
+    _add_page_file(app, "/", "chat.html", "text/html")
+    _add_page_file(app, "/chat.js", "chat.js", "text/javascript")
+    owners = {getattr(route, "endpoint", route): api for api in apis for route in api.router.routes}
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        api, failure = owners.get(request.scope.get("endpoint"), apis[0]), to_failure(error)
+        return json_response(api.error_body(failure), failure.status, getattr(error, "headers", None))
+
+    for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, on_error)
     origins = service.settings.allowed_origins
     app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
-    _describe_bodies(app, [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody])
+    kinds: list[Any] = [(kind, "validation") for api in apis for kind in api.bodies]
+    _, bodies = models_json_schema(kinds, ref_template=SCHEMA_REF)
+    app.openapi().setdefault("components", {})["schemas"] = bodies["$defs"]  # FastAPI keeps the document it has made
     return app
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
-
-
-def _key_check(keys: list[str]) -> Any:
+def _key_check(keys: list[str], key_header: str | None = None) -> list[Any]:
+    """The dependencies of a guarded route."""
     bearer = HTTPBearer(auto_error=False)
 
-    async def check(given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
-        offered = given.credentials.encode("latin-1") if given else b""  # the header's own bytes
+    async def check(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
+        text = given.credentials if given else request.headers.get(key_header, "") if key_header else ""
+        offered = text.encode("latin-1")  # the header's own bytes
         if not any(secrets.compare_digest(offered, key.encode()) for key in keys):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
-    return Depends(check)
+    return [Depends(check)] if keys else []
 
 
-def _guarded_routes(service: Service) -> APIRouter:
-    keys, frontend, started = service.settings.api_key, service.frontend, int(time.time())
-    router = APIRouter(dependencies=[_key_check(keys)] if keys else [])
+def _add_operations(app: FastAPI, service: Service) -> None:
+    """Probes and scrapers have no key, so only what changes something needs one."""
 
-    @router.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def chat_completions(request: Request) -> Response:
-        return await service.generate(request, ChatBody, ChatAnswer)
-
-    @router.post("/v1/completions", openapi_extra=_takes(CompletionBody))
-    async def completions(request: Request) -> Response:
-        return await service.generate(request, CompletionBody, CompletionAnswer)
-
-    @router.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize(request: Request) -> Response:
-        return await service.prepare(request, TokenizeBody, lambda body: json_response(tokens.tokenize(frontend, body)))
-
-    @router.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize(request: Request) -> Response:
-        return json_response(await service.prepare(request, DetokenizeBody, lambda b: tokens.detokenize(frontend, b)))
-
-    @router.post("/reset_prefix_cache")
+    @app.post("/reset_prefix_cache", dependencies=_key_check(service.settings.api_key))
     async def reset_prefix_cache() -> Response:
         await service.engine.connection.call("reset_prefix_cache")
         return Response()
 
-    @router.get("/v1/models")
-    async def models() -> Response:
-        card = {"object": "model", "created": started, "owned_by": "latentserve", "root": service.model, "parent": None}
-        cards = [{"id": name, **card, "max_model_len": frontend.info.max_model_len} for name in service.names]
-        return json_response({"object": "list", "data": cards})
-
-    return router
-
-
-def _open_routes(service: Service) -> APIRouter:
-    """Probes and scrapers have no key. Nothing here runs or changes anything."""
-    router = APIRouter()
-
-    @router.get("/health")
-    @router.get("/ping")
+    @app.get("/health")
+    @app.get("/ping")
     async def health() -> Response:
         service.engine.connection.check()
         return Response()
 
-    @router.get("/version")
+    @app.get("/version")
     async def version() -> Response:
         return json_response({"version": __version__})
 
-    @router.get("/metrics")
+    @app.get("/metrics")
     async def metrics() -> Response:
         samples = await service.on_thread(generate_latest, service.metrics.registry)
         return Response(samples, media_type=CONTENT_TYPE_LATEST)
-
-    return router
 
 
 def _add_page_file(app: FastAPI, path: str, name: str, media_type: str) -> None:
@@ -117,16 +89,3 @@ def _add_page_file(app: FastAPI, path: str, name: str, media_type: str) -> None:
     @app.get(path, include_in_schema=False)
     async def page_file() -> Response:
         return Response(content, media_type=media_type, headers={"Content-Security-Policy": _PAGE_POLICY})
-
-
-def _takes(kind: type[Body]) -> dict[str, Any]:
-    """Routes read their own bodies, because FastAPI would parse them on the event loop and without a size limit."""
-    schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _describe_bodies(app: FastAPI, kinds: list[type[Body]]) -> None:
-    _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)
-    description = app.openapi()
-    description.setdefault("components", {})["schemas"] = schemas["$defs"]
-    app.openapi = lambda: description  # type: ignore[method-assign]

@@ -22,14 +22,6 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, s
 
 
 def serve_http(service: Service, listener: socket.socket) -> None:
-    config = _uvicorn_config(service)
-    gc.freeze()
-    sys.setswitchinterval(0.001)  # how long a thread that renders a huge prompt can keep the event loop waiting
-    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(_Server(config, service).run_on(listener))
-
-
-def _uvicorn_config(service: Service) -> uvicorn.Config:
     settings = service.settings
     config = uvicorn.Config(
         build_app(service),
@@ -46,7 +38,10 @@ def _uvicorn_config(service: Service) -> uvicorn.Config:
         config.load()
     except OSError as error:
         raise ConfigError(f"Cannot use --ssl-keyfile and --ssl-certfile ({error}). Give PEM files.") from None
-    return config
+    gc.freeze()
+    sys.setswitchinterval(0.001)  # how long a thread that renders a huge prompt can keep the event loop waiting
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(_Server(config, service).run_on(listener))
 
 
 class _Server(uvicorn.Server):

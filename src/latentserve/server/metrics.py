@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from latentserve.frontend.client import Flight
+from latentserve.frontend.generation import Choice, Generation
 from latentserve.protocol.control import EngineStats
 
 logger = logging.getLogger("latentserve")
@@ -17,31 +17,12 @@ logger = logging.getLogger("latentserve")
 LOG_INTERVAL = 10.0
 _LABELS = ("model_name", "engine")
 # vLLM's bounds, so that queries which name one still match, and finer ones below them.
-_TOKEN_SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.2,
-    0.3,
-    0.4,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    10,
-    80,
-)
+_FINE_SECONDS = (0.001, 0.0025, 0.005)
+_TOKEN_SECONDS = (*_FINE_SECONDS, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 10, 80)
 _FIRST_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 640)
 _REQUEST_SECONDS = (0.05, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920)
 _TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-# name: (the field of EngineStats, the description)
+# name: (the field of EngineStats or the count kept here, the description)
 _GAUGES = {
     "num_requests_running": ("running", "Sequences in the running batch."),
     "num_requests_waiting": ("waiting", "Sequences waiting to run."),
@@ -55,6 +36,8 @@ _COUNTERS = {
     "spec_decode_num_drafts": ("drafts", "Drafts verified."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not."),
+    "generation_tokens": ("generation_tokens", "Output tokens."),
 }
 
 
@@ -85,32 +68,33 @@ class Metrics(Collector):
         family = Histogram(f"vllm:{name}", description, _LABELS, registry=self.registry, buckets=buckets)
         return family.labels(*self._labels)
 
-    def tokens(self, flight: Flight, count: int, now: float) -> None:
+    def tokens(self, generation: Generation, choice: Choice, count: int, now: float) -> None:
         self._generation_tokens += count
-        if flight.last_token_at is None:
-            self._prompt_tokens += len(flight.choice.request.prompt)
-            self._first_token.observe(now - flight.generation.arrived)
+        if choice.last_token_at is None:
+            self._prompt_tokens += len(choice.request.prompt)
+            self._first_token.observe(now - generation.arrived)
         else:
-            self._inter_token.observe(now - flight.last_token_at)
+            self._inter_token.observe(now - choice.last_token_at)
 
-    def finished(self, flight: Flight, reason: str, now: float) -> None:
+    def finished(self, generation: Generation, choice: Choice, reason: str, now: float) -> None:
         self._ended[reason].inc()
-        if reason in ("stop", "length") and flight.first_token_at is not None:
-            count, decode_time = len(flight.choice.token_ids), now - flight.first_token_at
-            self._latency.observe(now - flight.generation.arrived)
+        if reason in ("stop", "length") and choice.first_token_at is not None:
+            count, decode_time = len(choice.token_ids), now - choice.first_token_at
+            self._latency.observe(now - generation.arrived)
             self._decode_time.observe(decode_time)
-            self._prompt_length.observe(len(flight.choice.request.prompt))
+            self._prompt_length.observe(len(choice.request.prompt))
             self._output_length.observe(count)
             if count > 1:
                 self._per_token.observe(decode_time / (count - 1))
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
+        own = {"prompt_tokens": self._prompt_tokens, "generation_tokens": self._generation_tokens}
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, description) in table.items():
-                yield self._sample(kind, name, description, getattr(stats, field))
-        yield self._sample(CounterMetricFamily, "prompt_tokens", "Prompt tokens, cached or not.", self._prompt_tokens)
-        yield self._sample(CounterMetricFamily, "generation_tokens", "Output tokens.", self._generation_tokens)
+                family = kind(f"vllm:{name}", description, labels=_LABELS)
+                family.add_metric(self._labels, own[field] if field in own else getattr(stats, field))
+                yield family
         if stats.expert_tokens is not None:
             labels = (*_LABELS, "layer", "expert")
             family = CounterMetricFamily("latentserve:expert_tokens", "Tokens routed to each expert.", labels=labels)
@@ -118,13 +102,6 @@ class Metrics(Collector):
                 for expert, count in enumerate(counts):
                     family.add_metric((*self._labels, str(layer), str(expert)), count)
             yield family
-
-    def _sample(
-        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, description: str, value: float
-    ) -> Metric:
-        family = kind(f"vllm:{name}", description, labels=_LABELS)
-        family.add_metric(self._labels, value)
-        return family
 
     async def log_throughput(self, interval: float = LOG_INTERVAL) -> None:
         """Runs until cancelled, and is silent while the engine is idle."""

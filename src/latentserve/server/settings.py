@@ -1,16 +1,8 @@
-"""The server's options and limits."""
+"""The server's options."""
 
 from dataclasses import dataclass, field
 
 from latentserve.engine.workers.engine_process import ENGINE_TIMEOUT
-
-MAX_BODY_BYTES = 32 << 20
-MAX_JSON_DEPTH = 128
-MAX_JSON_BRACKETS = 1_000_000
-MAX_N = 128
-MAX_CHOICES = 2048  # prompts times n, in one request
-MAX_TOKENS_IN_PROMPTS = 1 << 24  # over all choices of one request
-MAX_TOKENIZED = 1 << 18  # by /tokenize, or twice the context if that is more
 
 
 @dataclass(frozen=True)

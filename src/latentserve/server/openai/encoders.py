@@ -1,0 +1,241 @@
+"""Events as OpenAI's responses, chunks and errors."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from latentserve.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage
+from latentserve.frontend.generation import Generation
+from latentserve.frontend.outputs import prompt_logprobs
+from latentserve.protocol.request import TokenLogprobs
+from latentserve.server.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
+from latentserve.server.service import Failure, Json
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_INDEX = attrgetter("index")
+_encode = msgspec.json.Encoder().encode
+_ERROR_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+
+
+def error_body(failure: Failure) -> Json:
+    kind = _ERROR_TYPES.get(failure.status, "BadRequestError")
+    return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.status}}
+
+
+class _Encoder(ABC):
+    """What chat and plain completions have in common: the envelope, the framing, usage and the names of tokens."""
+
+    def __init__(self, body: GenerationBody, model: str, generation: Generation, id_prefix: str, kind: str) -> None:
+        self._body = body
+        self._tokenizer = generation.tokenizer
+        self._stream_options = body.stream_options or StreamOptions()
+        self._usages: dict[int, Usage] = {}  # the latest of each choice
+        response_id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self._envelope = {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
+
+    def whole(self, events: list[Event]) -> Json:
+        choices = [self._whole_choice(list(own)) for _, own in groupby(events, _INDEX)]
+        return {**self._envelope, "choices": choices, "usage": self._usage(list(self._usages.values()))}
+
+    def stream(self, events: list[Event]) -> bytes:
+        data, options = b"", self._stream_options
+        for index, own in groupby(events, _INDEX):
+            for chunk in self._chunks(own):
+                if options.include_usage:
+                    chunk["usage"] = self._usage([self._usages[index]]) if options.continuous_usage_stats else None
+                data += _sse(chunk)
+        return data
+
+    def end(self, failure: Failure | None) -> bytes:
+        last = b""
+        if failure is not None:
+            last = _sse(error_body(failure))
+        elif self._stream_options.include_usage:
+            usage = self._usage(sorted(self._usages.values(), key=_INDEX))
+            last = _sse({**self._envelope, "choices": [], "usage": usage})
+        return last + b"data: [DONE]\n\n"
+
+    @abstractmethod
+    def _whole_choice(self, events: list[Event]) -> Json: ...
+
+    @abstractmethod
+    def _chunks(self, events: Iterable[Event]) -> list[Json]:
+        """For one choice's events of one read."""
+
+    def _usage(self, usages: list[Usage]) -> Json:
+        firsts = usages[:: self._body.n]  # a prompt counts once
+        prompt, completion = sum(each.prompt_tokens for each in firsts), sum(each.output_tokens for each in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+        }
+
+    def _choice(self, key: str, value: Any, logprobs: Json | None, tokens: Tokens, finish: Finish | None) -> Json:
+        choice = {"index": tokens.index, key: value, "logprobs": logprobs, "finish_reason": finish and finish.reason}
+        if finish is not None:
+            choice["stop_reason"] = finish.stop_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = tokens.token_ids
+        return choice
+
+    def _prompt_logprobs(self, start: Event) -> Any:
+        assert isinstance(start, Start)
+        if self._body.prompt_logprobs is None:
+            return None
+        tables = prompt_logprobs(start.prompt, start.logprobs, self._tokenizer)
+        for table in tables:
+            for entry in (table or {}).values():
+                entry.logprob = max(entry.logprob, _LEAST_LOGPROB)
+        return tables
+
+    def _token_name(self, token: int) -> str:
+        if self._tokenizer is None or self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._tokenizer.token_text(token)
+
+
+class ChatEncoder(_Encoder):
+    def __init__(self, body: ChatBody, model: str, generation: Generation) -> None:
+        super().__init__(body, model, generation, "chatcmpl", "chat.completion" + (".chunk" if body.stream else ""))
+        self._include_reasoning = body.include_reasoning
+        self._wants_logprobs = body.logprobs
+        self._named_choice = isinstance(body.tool_choice, dict) and body.tool_choice.get("type") == "function"
+        self._echo = _last_reply(body.messages) if body.echo else ""
+        self._prompt_ids = {"prompt_token_ids": generation.choices[0].request.prompt} if body.return_token_ids else {}
+
+    def whole(self, events: list[Event]) -> Json:
+        return {**super().whole(events), "prompt_logprobs": self._prompt_logprobs(events[0]), **self._prompt_ids}
+
+    def _whole_choice(self, events: list[Event]) -> Json:
+        choice = self._chunks(events)[-1]["choices"][0]  # after the opening chunk, one holds the whole reply
+        delta = choice.pop("delta")
+        content = self._echo + delta.get("content", "")
+        has_other = any(isinstance(event, Reasoning | CallStart) for event in events)
+        choice["message"] = {
+            "role": "assistant",
+            "content": content if content or not has_other else None,
+            "reasoning": delta.get("reasoning"),
+            "reasoning_content": delta.get("reasoning"),
+            "tool_calls": [_call(event) for event in events if isinstance(event, CallStart)],
+        }
+        return choice
+
+    def _chunks(self, events: Iterable[Event]) -> list[Json]:
+        chunks: list[Json] = []
+        delta: Json = {}
+        finish = None
+        for event in events:
+            match event:
+                case Tokens():
+                    tokens, reply, delta = event, delta, {}
+                case Text():
+                    delta["content"] = event.text
+                case Reasoning() if self._include_reasoning:
+                    delta["reasoning"] = delta["reasoning_content"] = event.text
+                case CallArguments() | CallStart():
+                    delta.setdefault("tool_calls", []).append({"index": event.call, **_call(event)})
+                case Start():
+                    opening = {"role": "assistant", "content": self._echo}
+                    chunks.append(self._plain_chunk(event.index, opening) | self._prompt_ids)
+                case Usage():
+                    self._usages[event.index] = event
+                case Finish():
+                    finish = event
+        if reply and delta:  # what the parser had held back may continue the same field, so it has its own chunk
+            chunks.append(self._plain_chunk(tokens.index, reply))
+        if (delta := delta or reply) or finish or self._wants_logprobs or self._body.return_token_ids:
+            logprobs = self._wants_logprobs and {"content": [*map(self._position, tokens.token_ids, tokens.logprobs)]}
+            choice = self._choice("delta", delta, logprobs or None, tokens, finish)
+            if finish and finish.reason == "stop" and finish.has_calls and not self._named_choice:
+                choice["finish_reason"] = "tool_calls"
+            chunks.append({**self._envelope, "choices": [choice]})
+        return chunks
+
+    def _plain_chunk(self, index: int, delta: Json) -> Json:
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return {**self._envelope, "choices": [choice]}
+
+    def _position(self, token: int, logprobs: TokenLogprobs) -> Json:
+        likeliest = [*map(self._token, logprobs.top_ids, logprobs.top_logprobs)]
+        return {**self._token(token, logprobs.logprob), "top_logprobs": likeliest}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        spelling = self._tokenizer and list(self._tokenizer.token_bytes(token))
+        return {"token": self._token_name(token), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": spelling}
+
+
+class CompletionEncoder(_Encoder):
+    def __init__(self, body: CompletionBody, model: str, generation: Generation) -> None:
+        super().__init__(body, model, generation, "cmpl", "text_completion")
+        self._top_count = body.logprobs
+        self._offsets = [0] * len(generation.choices)
+        tokenizer, echoed = self._tokenizer, [choice.prompt for choice in generation.choices[:: body.n] if body.echo]
+        self._echoes = [each.text or (tokenizer.decode(each.token_ids) if tokenizer else "") for each in echoed]
+
+    def _whole_choice(self, events: list[Event]) -> Json:
+        return {**self._chunks(events)[0]["choices"][0], "prompt_logprobs": self._prompt_logprobs(events[0])}
+
+    def _chunks(self, events: Iterable[Event]) -> list[Json]:
+        by_type: dict[type, Any] = {type(event): event for event in events}  # with no parser, no type comes twice
+        start, tokens, text = by_type.get(Start), by_type[Tokens], by_type[Text].text if Text in by_type else ""
+        if Usage in by_type:
+            self._usages[tokens.index] = by_type[Usage]
+        token_ids, logprobs = tokens.token_ids, tokens.logprobs
+        if start and self._echoes:
+            text = self._echoes[start.index // self._body.n] + text
+            token_ids, logprobs = start.prompt + token_ids, [None, *start.logprobs, *logprobs]
+        table = None if self._top_count is None else self._logprobs(tokens.index, token_ids, logprobs)
+        choice = self._choice("text", text, table, tokens, by_type.get(Finish))
+        if start and self._body.return_token_ids:
+            choice["prompt_token_ids"] = start.prompt
+        return [{**self._envelope, "choices": [choice]}]
+
+    def _logprobs(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> Json:
+        names, offsets = [self._token_name(token) for token in token_ids], []
+        for name in names:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(name)
+        return {
+            "tokens": names,
+            "text_offset": offsets,
+            "token_logprobs": [each and max(each.logprob, _LEAST_LOGPROB) for each in logprobs],
+            "top_logprobs": [each and self._likeliest(name, each) for name, each in zip(names, logprobs, strict=True)],
+        }
+
+    def _likeliest(self, name: str, logprobs: TokenLogprobs) -> dict[str, float]:
+        """Parts of characters all print alike. The likeliest of them keeps the key."""
+        table: dict[str, float] = {}
+        for token, logprob in zip(logprobs.top_ids[: self._top_count], logprobs.top_logprobs, strict=False):
+            table.setdefault(self._token_name(token), max(logprob, _LEAST_LOGPROB))
+        table.setdefault(name, max(logprobs.logprob, _LEAST_LOGPROB))
+        return table
+
+
+def _sse(data: Json) -> bytes:
+    return b"data: " + _encode(data) + b"\n\n"
+
+
+def _call(call: CallStart | CallArguments) -> Json:
+    if isinstance(call, CallArguments):
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _last_reply(messages: list[dict[str, Any]]) -> str:
+    """What `echo` puts before the answer: the assistant message that it continues."""
+    content = messages[-1].get("content") if messages[-1].get("role") == "assistant" else None
+    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else content or ""
