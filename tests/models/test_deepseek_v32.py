@@ -129,3 +129,8 @@ def test_only_the_projections_that_lead_to_scores_keep_their_inputs_unrounded(tm
 def test_variants_are_refused_by_name(key, value):
     with pytest.raises(ConfigError, match=f"config.json: {key} "):
         read_architecture(RawConfig(GLM5 | {key: value}))
+
+
+@pytest.mark.parametrize("name", ["indexed_attention", "deepseek_sparse_attention"])
+def test_each_name_that_transformers_has_saved_the_layers_under(name):
+    assert read_architecture(RawConfig(GLM5 | {"layer_types": [name] * 2})).indexer.top_k == TOP_K

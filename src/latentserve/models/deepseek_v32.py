@@ -22,7 +22,7 @@ class SparseDeepSeek(deepseek.DeepSeek):
 
 def read(raw: RawConfig) -> SparseDeepSeek:
     _refuse_later_variants(raw)
-    _require_all(raw, "layer_types", "deepseek_sparse_attention")
+    _require_all(raw, "layer_types", "indexed_attention", "deepseek_sparse_attention")  # transformers renamed it
     dense = deepseek.read(raw)
     adjacent = raw.flag("indexer_rope_interleave", raw.keys["model_type"] == "glm_moe_dsa")
     indexer = IndexerConfig(
@@ -43,7 +43,7 @@ def _refuse_later_variants(raw: RawConfig) -> None:
     _require_all(raw, "index_topk_pattern", "F" if isinstance(raw.keys.get("index_topk_pattern"), str) else "full")
 
 
-def _require_all(raw: RawConfig, key: str, kind: str) -> None:
+def _require_all(raw: RawConfig, key: str, *spellings: str) -> None:
     kinds = raw.keys.get(key, [])
-    if not isinstance(kinds, list | str) or any(each != kind for each in kinds):
-        raw.refuse(key, f"{kind!r} for every layer")
+    if not isinstance(kinds, list | str) or any(each not in spellings for each in kinds):
+        raw.refuse(key, f"{spellings[0]!r} for every layer")
