@@ -11,10 +11,13 @@ from latentserve.text.chat.prompt import Chat, ChatRequest
 from latentserve.text.tokenizer.markers import REPLY_MARKERS
 from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
-CORPUS = [
-    'The weather in Paris is {"city": "Paris", "days": [1, 2], "unit": null, "exact": true} </ <| |> ">\n',
-    "function functions parameter invoke name string tool_call arg_value think 2 < 3 \n\n```json 天气 héllo",
-]
+# Pairs that BPE merges. They make words of JSON and of tool calls, and tokens that straddle their boundaries.
+MERGES = """
+Ġ+" "+: a+r e+Ġ i+n ,+Ġ" c+t i+s l+l o+n u+n Ġ+< ":+Ġ P+ar `+` a+m e+r f+un i+t i+on t+h t+r Ġ+2 Ġ+in ct+ion is+Ġ
+er+Ġin fun+ction "+c "+,Ġ" ,+Ġ2 /+Ġ< 1+,Ġ2 3+Ġ >+Ċ >+Ġ" T+h [+1,Ġ2 ]+,Ġ" _+c _+v `+j a+l a+y a+ct a+ll a+th d+ay e+t
+e+x e+} e+ath g+Ġ g+_v h+Ã k+eĠ k+Ġ2 l+_c n+u n+am o+o o+keĠ p+ar s+Ġ s+on s+":Ġ s+tr t+oo u+eĠ u+e} v+okeĠ w+eath
+y+": {+"c
+"""
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
 UNFLAGGED = ["<｜User｜>", "<｜Assistant｜>"]
 
@@ -85,12 +88,13 @@ FAMILIES = {
 
 @cache
 def _vocabulary():
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=330, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(CORPUS, trainer)
+    """From JSON, which every version of tokenizers reads; their classes differ."""
+    merges = [pair.split("+") for pair in MERGES.split()]
+    pieces = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]), *map("".join, merges)]
+    model = {"type": "BPE", "vocab": {piece: index for index, piece in enumerate(pieces)}, "merges": merges}
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    source = {"version": "1.0", "model": model, "pre_tokenizer": step, "decoder": step}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(source))
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens(UNFLAGGED)
     return tokenizer.to_str()

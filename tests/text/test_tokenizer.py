@@ -7,7 +7,6 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from latentserve.errors import ConfigError, RequestError
 from latentserve.text.generation_config import sampling_defaults, stop_ids
@@ -36,22 +35,32 @@ def write_kimi(folder):
 def sentencepiece(tmp_path):
     """Llama 2's kind: `▁` for a space, and single bytes for unknown characters."""
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "h", "i", "▁h", "▁hi"]
-    model = tokenizers.models.BPE(
-        {piece: index for index, piece in enumerate(pieces)}, [("▁", "h"), ("▁h", "i")], byte_fallback=True
-    )
-    inner, steps = tokenizers.Tokenizer(model), tokenizers.decoders
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    inner.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
-    )
-    inner.add_special_tokens(["<s>"])
-    inner.save(str(tmp_path / "tokenizer.json"))
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    steps = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
+    steps += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    source = {  # as JSON, which every version of tokenizers reads
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocab, "merges": [["▁", "h"], ["▁h", "i"]], "byte_fallback": True},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        "decoder": {"type": "Sequence", "decoders": steps},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": template,
+            "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+        "truncation": {"max_length": 2, "strategy": "LongestFirst", "direction": "Right", "stride": 0},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(source))
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
     return load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("flag", [True, False])
 @pytest.mark.parametrize("post_processor", [None, "{} $A", "{} $A <|im_end|>"])
 def test_encoding_matches_transformers(tmp_path, flag, post_processor):
+    transformers = pytest.importorskip("transformers", reason="needs transformers, which excludes some of our versions")
     bos = {"__type": "AddedToken", "content": SPECIAL[2]}
     write_folder(tmp_path, add_bos_token=flag, bos_token=bos, tokenizer_class="PreTrainedTokenizerFast")
     inner = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
@@ -62,7 +71,7 @@ def test_encoding_matches_transformers(tmp_path, flag, post_processor):
             post_processor.format(SPECIAL[2]), special_tokens=special
         )
     inner.save(str(tmp_path / "tokenizer.json"))
-    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     for wrapped in (True, False):
         assert ours.encode(TEXT, wrapped) == theirs.encode(TEXT, add_special_tokens=wrapped)
         ids = ours.encode(TEXT)
@@ -195,11 +204,16 @@ def test_an_emoji_split_over_tokens_comes_out_whole():
 
 
 def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes(sentencepiece):
-    ids = sentencepiece.encode("hi hi🙂")
+    ids = sentencepiece.encode("hi hi🙂", add_special_tokens=False)
     assert sentencepiece.decode(ids) == "hi hi🙂"
     assert stream(sentencepiece, ids)[0] == [" hi", " hi", "", "", "", "🙂", ""]
     spelled = sentencepiece.encode_chat("<s>" + sentencepiece.control_set.disarm("h<s>"))
     assert spelled.count(0) == 1 and sentencepiece.decode(spelled) == "<s>h<s>"
+
+
+def test_the_files_add_their_tokens_and_truncate_nothing(sentencepiece):
+    assert (sentencepiece.size, sentencepiece.eos_id, sentencepiece.special_ids) == (263, 262, {0, 262})
+    assert sentencepiece.encode("hi hi hi</s>") == [0, 261, 261, 261, 262]
 
 
 def test_no_part_of_a_stop_string_is_streamed():
