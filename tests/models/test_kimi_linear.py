@@ -121,7 +121,7 @@ def test_full_size_weights_and_cache(tmp_path):
     source = ModelSource(EngineOptions(write_shape("kimi-linear-48b", folder=tmp_path), load_format="dummy"))
     _, builder = source.build(torch.device("meta"), torch.bfloat16)
     layout = CacheLayout(tuple(builder.storages), PAGE)
-    assert [index for index, delta in enumerate(source.architecture.is_delta) if not delta] == [
+    assert [index for index, kda in enumerate(source.architecture.is_kda) if not kda] == [
         3,
         7,
         11,

@@ -64,8 +64,8 @@ def test_tensors_that_are_read_in_bands_arrive_whole(original, monkeypatch, pois
         source = ModelSource(EngineOptions(str(original.folder)))
         decoder, builder = source.build(torch.device("cpu"), torch.float32, find_place(Layout(tensor=2), rank))
         builder.loader.fill(0)
-        attention, mixture = decoder.blocks[-2:]
-        matrices = decoder.head, attention.q_kv, attention.out, mixture.experts.gate_up, mixture.experts.down
+        attention, moe = decoder.blocks[-2:]
+        matrices = decoder.head, attention.q_kv, attention.out, moe.experts.gate_up, moe.experts.down
         return len(builder.loader._copies), [decoder.embedding, decoder.norm.weight, *(m.values for m in matrices)]
 
     copies, expected = weights()
@@ -156,11 +156,11 @@ def test_dummy_weights_follow_the_recipe(tmp_path):
         torch.device("cpu"), torch.float32
     )
     builder.loader.fill(seed=0)
-    attention, mixture = decoder.blocks[-2:]
-    matrices = attention.q_kv, attention.out, mixture.experts.gate_up, mixture.experts.down
+    attention, moe = decoder.blocks[-2:]
+    matrices = attention.q_kv, attention.out, moe.experts.gate_up, moe.experts.down
     gains = [matrix.values.std().item() * matrix.columns**0.5 for matrix in matrices]
     assert gains == pytest.approx([1, 0.1, 1, 0.1], rel=0.05)
-    assert (attention.norm.weight == 1).all() and not mixture.bias.any()
+    assert (attention.norm.weight == 1).all() and not moe.bias.any()
 
 
 def test_deepseek_v2_lite_takes_its_bytes_and_no_more():

@@ -20,9 +20,8 @@ class Part(NamedTuple):
     columns: range
 
     def slices(self, packing: int = 1) -> tuple[slice, slice]:
-        return slice(self.rows.start, self.rows.stop), slice(
-            self.columns.start // packing, self.columns.stop // packing
-        )
+        rows, columns = self.rows, self.columns
+        return slice(rows.start, rows.stop), slice(columns.start // packing, columns.stop // packing)
 
 
 def count_blocks(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:

@@ -96,7 +96,7 @@ def copy_largest_scale(sources: Sequence[Stored], target: Tensor, factor: float 
     return [Copy(stored, (), partial(place, stored.key), 0) for stored in sources]
 
 
-def draw_dummy(weight: Quantised, format: Format, deviation: float, generator: torch.Generator) -> None:
+def fill_dummy(weight: Quantised, format: Format, deviation: float, generator: torch.Generator) -> None:
     for chunk in _chunks(weight.rows, weight.columns // 4):
         drawn = format.draw(weight.values[chunk], generator)
     weight.scales.fill_(format.encode_scales(torch.tensor(deviation / drawn)).item())

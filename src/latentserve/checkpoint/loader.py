@@ -31,19 +31,19 @@ def normal(deviation: float) -> Init:
 
 
 class Loader:
-    """With no headers it draws dummy weights. On the meta device it only checks and counts."""
+    """With no headers it makes dummy weights. On the meta device it only checks and counts."""
 
     def __init__(
         self, headers: dict[str, Stored] | None, device: torch.device, dtype: torch.dtype, scheme: Scheme | None = None
     ) -> None:
         self.device, self.dtype, self.scheme = device, dtype, scheme or Scheme()
         self.bytes = 0
-        # What an unquantised checkpoint would hold, by name: the whole shape, the dtype, and how to draw it.
+        # What an unquantised checkpoint would hold, by name: the whole shape, the dtype, and its dummy values.
         self.requested: dict[str, tuple[tuple[int, ...], torch.dtype, Init]] = {}
         self._headers = headers
         self._unclaimed = set(headers or ())
         self._copies: list[Copy] = []
-        self._draws: list[tuple[Tensor, Init]] = []
+        self._inits: list[tuple[Tensor, Init]] = []
 
     def has(self, name: str) -> bool:
         return self._headers is not None and name in self._headers
@@ -54,7 +54,7 @@ class Loader:
         self._unclaimed = {name for name in self._unclaimed if not matches(name)}
 
     def stackable(self, first: Part, second: Part) -> bool:
-        """Whether one matrix can hold both parts, and is no worse for it."""
+        """Whether one matrix can hold both parts, without a change of format or scale blocks below 32 columns."""
         if len(first.columns) != len(second.columns) or self._format(first) != self._format(second):
             return False
         format = self._format(first)
@@ -94,7 +94,7 @@ class Loader:
         name: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
-        draw: Init,
+        init: Init,
         *,
         rows: range | None = None,
         stored_as: Sequence[tuple[int, ...]] = (),
@@ -104,9 +104,9 @@ class Loader:
 
         A tensor of indices, which kernels use as addresses, must lie in `range(below)`.
         """
-        self.requested[name] = shape, dtype, draw
+        self.requested[name] = shape, dtype, init
         rows = range(shape[0]) if rows is None else rows
-        target = self._allocate((len(rows), *shape[1:]), dtype, draw)
+        target = self._allocate((len(rows), *shape[1:]), dtype, init)
 
         def place(whole: Tensor) -> None:
             if below is not None and not 0 <= whole.min().item() <= whole.max().item() < below:
@@ -135,14 +135,14 @@ class Loader:
         if self._headers is not None:
             stream(self._copies)
         generator = torch.Generator(self.device).manual_seed(seed)
-        for tensor, draw in self._draws:
-            draw(tensor, generator)
+        for tensor, init in self._inits:
+            init(tensor, generator)
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, draw: Init | None = None) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, init: Init | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         self.bytes += tensor.nbytes
-        if self._headers is None and draw:
-            self._draws.append((tensor, draw))
+        if self._headers is None and init:
+            self._inits.append((tensor, init))
         return tensor
 
     def _rule(self, part: Part) -> Rule | None:
@@ -163,14 +163,14 @@ class Loader:
         input_scale = self._allocate((1,), torch.float32) if format.activations == "static" else None
         weight = Quantised(values, *shape, format, scales, block, input_scale)
         if self._headers is None:
-            self._draws.append((values, lambda _, generator: fillers.draw_dummy(weight, format, deviation, generator)))
+            self._inits.append((values, lambda _, generator: fillers.fill_dummy(weight, format, deviation, generator)))
         elif self.scheme.on_load:
             for part, target in zip(parts, fillers.split(weight, parts), strict=True):
                 self._copies.append(fillers.copy_quantising(self._claim_plain(part), part, target))
         else:
             for source, target in zip(sources, fillers.split(weight, parts), strict=True):
                 self._copies += fillers.copy_stored(source, target)
-            if input_scale is not None:  # the parts share one rounded input, so the largest scale serves, as in vLLM
+            if input_scale is not None:  # the parts share one quantised input, so the largest scale serves, as in vLLM
                 stored = [source.input_scale for source in sources if source.input_scale]
                 self._copies += fillers.copy_largest_scale(stored, input_scale)
         return weight

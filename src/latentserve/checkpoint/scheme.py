@@ -26,7 +26,7 @@ class Scheme:
     cache_dtype: torch.dtype = torch.float8_e4m3fn  # what the checkpoint's cache scales, if any, were made for
 
     def declared(self, module: str) -> Rule | None:
-        """The config's word, which serves where there are no stored tensors to go by."""
+        """The rule that the config declares, for dummy weights and for quantising on load."""
         if re.fullmatch(self.skipped, module):
             return None
         return next((rule for rule in self.rules if re.fullmatch(rule.modules, module)), None)

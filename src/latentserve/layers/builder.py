@@ -47,9 +47,9 @@ class Builder:
 
     loader: Loader
     cache_dtype: torch.dtype
-    group: Group = field(default_factory=Group)  # the ranks that split heads and widths
+    group: Group = field(default_factory=Group)  # the ranks that split each layer (tensor parallelism)
     stage: Stage = field(default_factory=Stage)
-    expert_ranks: ExpertRanks | None = None  # if given, experts are dealt out whole instead of split
+    expert_ranks: ExpertRanks | None = None  # if given, each rank owns whole experts (expert parallelism)
     count_expert_tokens: bool = False
     storages: list[Storage] = field(default_factory=list)
     moe_layers: list[str] = field(default_factory=list)  # their prefixes
@@ -60,7 +60,7 @@ class Builder:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def within_replica(self) -> "Builder":
-        """For layers that a replica runs at times of its own choosing, such as a drafter's: no token leaves it."""
+        """For layers that replicas do not run in lockstep, such as a drafter's: experts stay within the replica."""
         return replace(self, expert_ranks=self.expert_ranks and ExpertRanks(self.group, None))
 
     def unsplit(self) -> "Builder":
@@ -86,24 +86,24 @@ class Builder:
         return Part(module, (rows, columns), kept_rows, kept_columns)
 
     def stack(self, *parts: Part) -> Weight:
-        """Projections of one input, as one matrix."""
+        """Projections of one input, as one matrix for one GEMM."""
         return self.loader.matrix(parts)
 
     def linear(self, name: str, rows: int, columns: int, split: Split = None) -> Weight:
         return self.stack(self.part(name, rows, columns, split))
 
     def output(self, name: str, rows: int, columns: int) -> Weight:
-        """A block's last projection. Its input is split, so its results are summed over the group."""
+        """A block's last projection. Its input is split, so it gives a partial sum."""
         return self.loader.matrix([self.part(name, rows, columns, "columns")], gain=RESIDUAL_GAIN)
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", (width,), constant(1), self.dtype), eps)
+    def norm(self, name: str, size: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", (size,), constant(1), self.dtype), eps)
 
     def tensor(
         self,
         name: str,
         shape: tuple[int, ...],
-        draw: Init,
+        init: Init,
         dtype: torch.dtype = torch.float32,
         *,
         split: bool = False,
@@ -112,4 +112,4 @@ class Builder:
         """An unquantised tensor; with `split`, this rank's share of its first dimension."""
         name = self.prefix + name
         rows = self.group.share(shape[0], f"rows of {name}") if split else None
-        return self.loader.tensor(name, shape, dtype, draw, rows=rows, stored_as=stored_as)
+        return self.loader.tensor(name, shape, dtype, init, rows=rows, stored_as=stored_as)

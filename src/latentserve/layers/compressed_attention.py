@@ -8,9 +8,8 @@ from torch import Tensor
 from latentserve.cache.storage import Ring
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import constant
-from latentserve.layers.attention_cache import AttentionCache
 from latentserve.layers.builder import Block, Builder
-from latentserve.layers.indexer import IndexKeys
+from latentserve.layers.kv_cache import IndexKeys, KVCache
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.reference import Pooling, compress, select_all_entries
@@ -37,13 +36,13 @@ INDEXED_RATIO, DENSE_RATIO = 4, 128
 class CompressedAttentionConfig:
     hidden: int
     heads: int
-    width: int  # of a head, and of the one vector that is key and value to all heads
+    head_dim: int  # also of the one vector that is key and value to all heads
     q_rank: int
     groups: int  # of heads, each with its own low-rank output
     out_rank: int
     window: int
     index_heads: int
-    index_width: int
+    index_dim: int
     top_k: int
     window_rope: RopeConfig  # for layers without entries
     entry_rope: RopeConfig  # for everything in the other layers
@@ -51,15 +50,15 @@ class CompressedAttentionConfig:
 
 
 class Compressor:
-    """Its owner multiplies by `parts`, together with the other projections of the same input."""
+    """Pools tokens into entries. Its owner stacks `parts` with other projections of the same input, for one GEMM."""
 
-    def __init__(self, builder: Builder, config: CompressedAttentionConfig, width: int, ratio: int, rope: Rope) -> None:
+    def __init__(self, builder: Builder, config: CompressedAttentionConfig, dim: int, ratio: int, rope: Rope) -> None:
         blocks = 2 if ratio == INDEXED_RATIO else 1
-        self.input_width = 2 * blocks * width
-        self.parts = [builder.part(name, blocks * width, config.hidden) for name in ("wkv", "wgate")]
-        gate_bias = builder.tensor("ape", (ratio, blocks * width), constant(0))
-        self.pooling = Pooling(gate_bias, builder.norm("norm", width, config.norm_eps), rope)
-        self.ring = builder.declare(Ring((self.input_width,), torch.float32, ring_history(blocks * ratio)))
+        self.input_dim = 2 * blocks * dim
+        self.parts = [builder.part(name, blocks * dim, config.hidden) for name in ("wkv", "wgate")]
+        gate_bias = builder.tensor("ape", (ratio, blocks * dim), constant(0))
+        self.pooling = Pooling(gate_bias, builder.norm("norm", dim, config.norm_eps), rope)
+        self.ring = builder.declare(Ring((self.input_dim,), torch.float32, ring_history(blocks * ratio)))
 
     def __call__(self, inputs: Tensor, entries: CacheRows, batch: Batch, cache: Cache) -> None:
         compress(inputs, self.pooling, cache[self.ring], entries, batch)
@@ -71,18 +70,18 @@ class EntryIndexer:
 
     def __init__(self, builder: Builder, config: CompressedAttentionConfig, rope: Rope) -> None:
         self.config, self.rope = config, rope
-        self.compressor = Compressor(builder / "compressor", config, config.index_width, INDEXED_RATIO, rope)
-        self.keys = IndexKeys(builder, config.index_width, INDEXED_RATIO)
+        self.compressor = Compressor(builder / "compressor", config, config.index_dim, INDEXED_RATIO, rope)
+        self.keys = IndexKeys(builder, config.index_dim, INDEXED_RATIO)
         self.parts = [*self.compressor.parts, builder.part("weights_proj", config.index_heads, config.hidden)]
-        self.q_part = builder.part("wq_b", config.index_heads * config.index_width, config.q_rank)
+        self.q_part = builder.part("wq_b", config.index_heads * config.index_dim, config.q_rank)
 
     def __call__(self, q: Tensor, inputs: Tensor, batch: Batch, cache: Cache) -> Selection:
-        """q and inputs are the products with `q_part` and `parts`."""
+        """q and inputs are the outputs of the GEMMs with `q_part` and `parts`."""
         config, keys = self.config, self.keys.rows(cache)
-        key_inputs, head_weights = inputs.split([self.compressor.input_width, config.index_heads], 1)
+        key_inputs, head_weights = inputs.split([self.compressor.input_dim, config.index_heads], 1)
         self.compressor(key_inputs, keys, batch, cache)
-        gain = (config.index_heads * config.index_width) ** -0.5
-        rotary_start = config.index_width - config.entry_rope.width
+        gain = (config.index_heads * config.index_dim) ** -0.5
+        rotary_start = config.index_dim - config.entry_rope.dim
         q = q.unflatten(1, (config.index_heads, -1))
         queries = index_queries(q, head_weights, gain, self.rope, rotary_start, batch.positions, self.keys.dtype)
         return select_rows(queries, keys, batch, config.top_k, INDEXED_RATIO)
@@ -93,8 +92,8 @@ class Entries:
 
     def __init__(self, builder: Builder, config: CompressedAttentionConfig, ratio: int, rope: Rope) -> None:
         self.ratio = ratio
-        self.compressor = Compressor(builder / "compressor", config, config.width, ratio, rope)
-        self.stored = AttentionCache(builder, config.width, parts=1, ratio=ratio)
+        self.compressor = Compressor(builder / "compressor", config, config.head_dim, ratio, rope)
+        self.stored = KVCache(builder, config.head_dim, parts=1, ratio=ratio)
         self.indexer = EntryIndexer(builder / "indexer", config, rope) if ratio == INDEXED_RATIO else None
         parts = self.compressor.parts + (self.indexer.parts if self.indexer else [])
         self.projection = builder.loader.matrix(parts, quantisable=False)
@@ -102,7 +101,7 @@ class Entries:
     def __call__(self, normed: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
         """Add this step's entries, and say which ones each token sees."""
         inputs = linear(normed, self.projection, out_dtype=torch.float32)
-        rows, split = self.stored.rows(cache), self.compressor.input_width
+        rows, split = self.stored.rows(cache), self.compressor.input_dim
         self.compressor(inputs[:, :split], rows, batch, cache)
         if self.indexer:
             return rows, self.indexer(index_q, inputs[:, split:], batch, cache)
@@ -120,14 +119,14 @@ class CompressedAttention(Block):
         self.heads = config.heads // config.groups * self.groups
         self.rope = (config.entry_rope if ratio else config.window_rope).build(builder.device)
         self.entries = Entries(builder, config, ratio, self.rope) if ratio else None
-        self.window = builder.declare(Ring((config.width,), builder.dtype, ring_history(config.window)))
+        self.window = builder.declare(Ring((config.head_dim,), builder.dtype, ring_history(config.window)))
 
-        hidden, all_heads, ranks = config.hidden, config.heads * config.width, config.groups * config.out_rank
+        hidden, all_heads, ranks = config.hidden, config.heads * config.head_dim, config.groups * config.out_rank
         self.q_kv = builder.stack(
-            builder.part("wq_a", config.q_rank, hidden), builder.part("wkv", config.width, hidden)
+            builder.part("wq_a", config.q_rank, hidden), builder.part("wkv", config.head_dim, hidden)
         )
         self.q_norm = builder.norm("q_norm", config.q_rank, config.norm_eps)
-        self.kv_norm = builder.norm("kv_norm", config.width, config.norm_eps)
+        self.kv_norm = builder.norm("kv_norm", config.head_dim, config.norm_eps)
         index_parts = [self.entries.indexer.q_part] if self.entries and self.entries.indexer else []
         self.q_up = builder.stack(builder.part("wq_b", all_heads, config.q_rank, "rows"), *index_parts)
         self.sinks = builder.tensor("attn_sink", (config.heads,), constant(0), split=True)
@@ -136,9 +135,9 @@ class CompressedAttention(Block):
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         config, ring, normed = self.config, cache[self.window], x.new_empty(x.shape)
-        q_low, kv = linear(x, self.q_kv, norm=self.norm, normed=normed).split([config.q_rank, config.width], 1)
-        queries, split = linear(q_low, self.q_up, norm=self.q_norm), self.heads * config.width
-        q = queries[:, :split].unflatten(1, (self.heads, config.width))
+        q_low, kv = linear(x, self.q_kv, norm=self.norm, normed=normed).split([config.q_rank, config.head_dim], 1)
+        queries, split = linear(q_low, self.q_up, norm=self.q_norm), self.heads * config.head_dim
+        q = queries[:, :split].unflatten(1, (self.heads, config.head_dim))
         keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch)
         entries = [self.entries(normed, queries[:, split:], batch, cache)] if self.entries else []
         attended = self._attend(q, keys, ring, entries, batch)
@@ -148,15 +147,15 @@ class CompressedAttention(Block):
         return linear(low_rank.flatten(1), self.out, residual=residual)
 
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch) -> Tensor:
-        window, short, out = self.config.window, batch.num_decode_tokens, q.new_empty(q.shape)
+        window, decodes, out = self.config.window, batch.num_decode_tokens, q.new_empty(q.shape)
 
         def attend(tokens: slice, recent: Source, decode: bool) -> None:
             sources = [recent, *((rows, selection.tokens(tokens)) for rows, selection in entries)]
             sparse_attention(q[tokens], None, sources, q.shape[-1] ** -0.5, self.sinks, decode=decode, out=out[tokens])
 
-        if short:
+        if decodes:
             selection = batch.once(("ring rows", window), lambda: select_ring_rows(batch, window, ring.shape[1]))
-            attend(slice(short), (CacheRows(ring.flatten(0, 1)), selection), decode=True)
+            attend(slice(decodes), (CacheRows(ring.flatten(0, 1)), selection), decode=True)
         if batch.prefill_spans:
-            attend(slice(short, None), prefill_windows(ring, keys, batch, window), decode=False)
+            attend(slice(decodes, None), prefill_windows(ring, keys, batch, window), decode=False)
         return out

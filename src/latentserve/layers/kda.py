@@ -1,4 +1,4 @@
-"""Kimi Delta Attention: a recurrent state in the sequence's slot, and no pages."""
+"""Kimi Delta Attention (KDA): a recurrent state in the sequence's slot, and no pages."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from latentserve.ops.kda.reference import (
 )
 from latentserve.ops.norm.reference import Norm
 
-# Below this, the ptxas of Triton 3.6 gives the chunked kernel's products wrong shared-memory descriptors.
+# Below this, the ptxas of Triton 3.6 gives the chunked kernel's GEMMs wrong shared-memory descriptors.
 NARROWEST_ON_GPU = 64
 
 
@@ -33,7 +33,7 @@ NARROWEST_ON_GPU = 64
 class KDAConfig:
     hidden: int
     heads: int
-    width: int  # of a head's keys and values, and the rank of the two gates
+    head_dim: int  # of keys and values; also the rank of the two gates
     norm_eps: float
 
 
@@ -41,37 +41,35 @@ class KDA(Block):
     piecewise = True
 
     def __init__(self, builder: Builder, config: KDAConfig, norm: Norm) -> None:
-        if config.width < NARROWEST_ON_GPU and builder.device.type == "cuda" and builder.dtype == torch.bfloat16:
+        if config.head_dim < NARROWEST_ON_GPU and builder.device.type == "cuda" and builder.dtype == torch.bfloat16:
             raise ConfigError(
-                f"The delta attention heads have a head_dim of {config.width}, and the GPU kernels need "
+                f"The delta attention heads have a head_dim of {config.head_dim}, and the GPU kernels need "
                 f"{NARROWEST_ON_GPU} or more. Use dtype='float32' or device='cpu'."
             )
-        self.norm, self.width = norm, config.width
+        self.norm, self.head_dim = norm, config.head_dim
         self.heads = len(builder.group.share(config.heads, "delta attention heads"))
-        hidden, width, channels = config.hidden, config.width, config.heads * config.width
+        hidden, dim, channels = config.hidden, config.head_dim, config.heads * config.head_dim
         self.projections = builder.stack(
             *(builder.part(f"{name}_proj", channels, hidden, "rows") for name in "qkv"),
-            *(builder.part(f"{name}_a_proj", width, hidden) for name in "fg"),
+            *(builder.part(f"{name}_a_proj", dim, hidden) for name in "fg"),
             builder.part("b_proj", config.heads, hidden, "rows"),
         )
-        self.gates_up = builder.stack(*(builder.part(f"{name}_b_proj", channels, width, "rows") for name in "fg"))
+        self.gates_up = builder.stack(*(builder.part(f"{name}_b_proj", channels, dim, "rows") for name in "fg"))
         self.weights = _small_weights(builder, config)
         self.out = builder.output("o_proj", hidden, channels)
         self.storages = (
-            builder.declare(State((self.heads, width, width), torch.float32)),
-            builder.declare(Ring((3, self.heads, width), builder.dtype, history=TAPS - 1)),
-            builder.declare(Ring((3, self.heads, width), torch.float32, history=0)),
+            builder.declare(State((self.heads, dim, dim), torch.float32)),
+            builder.declare(Ring((3, self.heads, dim), builder.dtype, history=TAPS - 1)),
+            builder.declare(Ring((3, self.heads, dim), torch.float32, history=0)),
             builder.declare(State((self.heads,), torch.int32)),
         )
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
-        heads, width = self.heads, self.width
-        qkv, low_rank, beta = linear(x, self.projections, norm=self.norm).split(
-            [3 * heads * width, 2 * width, heads], 1
-        )
-        gates = grouped_linear(low_rank.unflatten(1, (2, width)), self.gates_up)
-        inputs = qkv.unflatten(1, (3, heads, width)), gates.unflatten(2, (heads, width)), beta
-        out = x.new_empty(len(x), heads, width)
+        heads, dim = self.heads, self.head_dim
+        qkv, low_rank, beta = linear(x, self.projections, norm=self.norm).split([3 * heads * dim, 2 * dim, heads], 1)
+        gates = grouped_linear(low_rank.unflatten(1, (2, dim)), self.gates_up)
+        inputs = qkv.unflatten(1, (3, heads, dim)), gates.unflatten(2, (heads, dim)), beta
+        out = x.new_empty(len(x), heads, dim)
         batch.by_span(partial(self._attend, cache), *inputs, out)
         return linear(out.flatten(1), self.out, residual=residual)
 
@@ -86,19 +84,19 @@ class KDA(Block):
 
 
 def _small_weights(builder: Builder, config: KDAConfig) -> KDAWeights:
-    """Dummy decays are spread as a new model's are: rates from 1 to 16, times steps from 0.001 to 0.1."""
-    heads, channels = config.heads, config.heads * config.width
+    """Dummy decays follow the usual initialisation: A from 1 to 16, and dt from 0.001 to 0.1."""
+    heads, channels = config.heads, config.heads * config.head_dim
     q_taps, k_taps, v_taps = (
         builder.tensor(
             f"{name}_conv1d.weight", (channels, TAPS), normal(TAPS**-0.5), split=True, stored_as=[(channels, 1, TAPS)]
         )
         for name in "qkv"
     )
-    log_rate = builder.tensor("A_log", (heads,), _logarithms(1, 16), split=True, stored_as=[(1, 1, heads, 1)])
-    decay_bias = builder.tensor("dt_bias", (channels,), _logarithms(0.001, 0.1), split=True)
-    norm = builder.norm("o_norm", config.width, config.norm_eps)
+    log_rate = builder.tensor("A_log", (heads,), _log_uniform(1, 16), split=True, stored_as=[(1, 1, heads, 1)])
+    decay_bias = builder.tensor("dt_bias", (channels,), _log_uniform(0.001, 0.1), split=True)
+    norm = builder.norm("o_norm", config.head_dim, config.norm_eps)
     return KDAWeights(q_taps, k_taps, v_taps, log_rate, decay_bias, norm)
 
 
-def _logarithms(low: float, high: float) -> Init:
+def _log_uniform(low: float, high: float) -> Init:
     return lambda tensor, generator: tensor.uniform_(math.log(low), math.log(high), generator=generator)

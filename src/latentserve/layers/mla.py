@@ -1,4 +1,4 @@
-"""Multi-head latent attention."""
+"""Multi-head latent attention (MLA)."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,8 +6,8 @@ from functools import partial
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.layers.attention_cache import AttentionCache
 from latentserve.layers.builder import Block, Builder
+from latentserve.layers.kv_cache import KVCache
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import grouped_linear, linear
@@ -21,9 +21,9 @@ class MLAConfig:
     heads: int
     q_rank: int | None
     kv_rank: int
-    nope_width: int
-    rotary_width: int
-    value_width: int
+    nope_dim: int
+    rope_dim: int
+    v_dim: int
     rope: RopeConfig | None
     scale: float
     latent_norm_eps: float
@@ -35,8 +35,8 @@ class MLA(Block):
     def __init__(self, builder: Builder, config: MLAConfig, norm: Norm) -> None:
         self.config, self.norm = config, norm
         self.heads = len(builder.group.share(config.heads, "attention heads"))
-        self.row_width = config.kv_rank + config.rotary_width
-        q_rows = config.heads * (config.nope_width + config.rotary_width)
+        self.row_dim = config.kv_rank + config.rope_dim
+        q_rows = config.heads * (config.nope_dim + config.rope_dim)
         self.q_up = None
         if config.q_rank is None:
             q_part = builder.part("q_proj", q_rows, config.hidden, "rows")
@@ -44,34 +44,34 @@ class MLA(Block):
             q_part = builder.part("q_a_proj", config.q_rank, config.hidden)
             self.q_norm = builder.norm("q_a_layernorm", config.q_rank, config.latent_norm_eps)
             self.q_up = builder.linear("q_b_proj", q_rows, config.q_rank, "rows")
-        self.q_kv = builder.stack(q_part, builder.part("kv_a_proj_with_mqa", self.row_width, config.hidden))
+        self.q_kv = builder.stack(q_part, builder.part("kv_a_proj_with_mqa", self.row_dim, config.hidden))
         self.kv_norm = builder.norm("kv_a_layernorm", config.kv_rank, config.latent_norm_eps)
-        kv_rows = config.heads * (config.nope_width + config.value_width)
+        kv_rows = config.heads * (config.nope_dim + config.v_dim)
         self.kv_up = builder.linear("kv_b_proj", kv_rows, config.kv_rank, "rows")
-        self.out = builder.output("o_proj", config.hidden, config.heads * config.value_width)
+        self.out = builder.output("o_proj", config.hidden, config.heads * config.v_dim)
         self.rope = config.rope.build(builder.device) if config.rope else None
-        self.latents = AttentionCache(builder, self.row_width, parts=2)
+        self.latents = KVCache(builder, self.row_dim, parts=2)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         q, kv = self.project(x)
-        out = x.new_empty(len(x), self.heads, self.config.value_width)
+        out = x.new_empty(len(x), self.heads, self.config.v_dim)
         batch.by_span(partial(self.attend, cache), q, kv, out)
         return linear(out.flatten(1), self.out, residual=residual)
 
     def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return q, [tokens, heads, nope + rotary], and kv. The buffers receive the inputs of the two projections."""
+        """Return q, [tokens, heads, nope_dim + rope_dim], and kv. The buffers receive the two GEMMs' normed inputs."""
         q_kv = linear(x, self.q_kv, norm=self.norm, normed=normed)
-        q, kv = q_kv[:, : -self.row_width], q_kv[:, -self.row_width :]
+        q, kv = q_kv[:, : -self.row_dim], q_kv[:, -self.row_dim :]
         if self.q_up is not None:
             q = linear(q, self.q_up, norm=self.q_norm, normed=q_normed)
         return q.unflatten(1, (self.heads, -1)), kv
 
     def attend(self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
-        """Cache kv, and attend over the whole context into out, [tokens, heads, value width]."""
-        config, short, rows = self.config, batch.num_decode_tokens, self.latents.rows(cache)
-        q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, short)
-        if short:
-            latent = mla_decode(q_latent, q[:short, :, config.nope_width :], rows, batch, config.scale)
-            grouped_linear(latent, self.kv_up, skip=config.nope_width, out=out[:short])
+        """Cache kv, and attend over the whole context into out, [tokens, heads, v_dim]."""
+        config, decodes, rows = self.config, batch.num_decode_tokens, self.latents.rows(cache)
+        q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, decodes)
+        if decodes:
+            latent = mla_decode(q_latent, q[:decodes, :, config.nope_dim :], rows, batch, config.scale)
+            grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[:decodes])
         if batch.prefill_spans:
             mla_prefill(q, self.kv_up, rows, batch, config.scale, out)

@@ -1,4 +1,4 @@
-"""The dense SwiGLU network."""
+"""The dense MLP, with SwiGLU."""
 
 from torch import Tensor
 
@@ -19,14 +19,14 @@ class MLP(Block):
         self,
         builder: Builder,
         hidden: int,
-        width: int,
+        intermediate_size: int,
         norm: Norm | None,
         names: ProjectionNames = USUAL_NAMES,
         limit: float | None = None,
     ) -> None:
         self.norm, self.limit = norm, limit
-        self.gate_up = builder.stack(*(builder.part(name, width, hidden, "rows") for name in names[:2]))
-        self.down = builder.output(names[2], hidden, width)
+        self.gate_up = builder.stack(*(builder.part(name, intermediate_size, hidden, "rows") for name in names[:2]))
+        self.down = builder.output(names[2], hidden, intermediate_size)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         return linear(gated_linear(x, self.gate_up, norm=self.norm, limit=self.limit), self.down, residual=residual)

@@ -1,4 +1,4 @@
-"""A mixture of routed and shared experts."""
+"""The MoE block: a router, routed experts and shared experts."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from latentserve.ops.norm.reference import Norm
 @dataclass(frozen=True)
 class MoEConfig:
     hidden: int
-    width: int  # of one expert
+    intermediate_size: int  # of one expert
     routed: int
     shared: int
     routing: Routing
@@ -31,7 +31,7 @@ class MoEConfig:
 
 
 class MoE(Block):
-    """Shared experts that are stored like the routed ones join them, which saves their own two launches."""
+    """Shared experts that are stored like the routed ones are stacked with them, which saves two launches."""
 
     piecewise = True
 
@@ -51,8 +51,8 @@ class MoE(Block):
         if shared and not ranks and builder.loader.stackable(parts[0][2], shared[-1][2]):
             parts, self.joined = parts + shared, config.shared
         elif shared:
-            width = config.shared * config.width
-            self.shared = MLP(within, config.hidden, width, None, config.shared_names, config.limit)
+            size = config.shared * config.intermediate_size
+            self.shared = MLP(within, config.hidden, size, None, config.shared_names, config.limit)
         gate_up = builder.loader.matrix([part for gate, up, _ in parts for part in (gate, up)])
         down = builder.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN)
         self.experts = Experts(gate_up, down, config.limit, shared=self.joined)
@@ -80,8 +80,9 @@ class MoE(Block):
 def _expert_parts(
     builder: Builder, config: MoEConfig, names: ProjectionNames, index: int = 0, count: int = 1
 ) -> tuple[Part, Part, Part]:
-    """Gate, up and down of one expert, out of `count` that are stored as one wide network."""
-    share = builder.group.share(config.width, "channels of an expert")
-    channels = range(index * config.width + share.start, index * config.width + share.stop)
-    gate, up = (builder.part(name, count * config.width, config.hidden)._replace(rows=channels) for name in names[:2])
-    return gate, up, builder.part(names[2], config.hidden, count * config.width)._replace(columns=channels)
+    """Gate, up and down of one expert, out of `count` that are stored as one wide MLP."""
+    size = config.intermediate_size
+    share = builder.group.share(size, "channels of an expert")
+    channels = range(index * size + share.start, index * size + share.stop)
+    gate, up = (builder.part(name, count * size, config.hidden)._replace(rows=channels) for name in names[:2])
+    return gate, up, builder.part(names[2], config.hidden, count * size)._replace(columns=channels)

@@ -1,4 +1,4 @@
-"""Rotary frequencies, and the ways of stretching them to a longer context."""
+"""RoPE frequencies, and their scaling to a longer context."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Yarn:
     beta_slow: float
     truncate: bool = True
 
-    def stretched_share(self, frequencies: Tensor, theta: float) -> Tensor:
+    def scaled_share(self, frequencies: Tensor, theta: float) -> Tensor:
         """Ramps from 0 for the pairs that turn `beta_fast` times in the original length, to 1 at `beta_slow`."""
         pairs = len(frequencies)
         low, high = (
@@ -37,22 +37,22 @@ class Llama3:
     low_turns: float
     high_turns: float
 
-    def stretched_share(self, frequencies: Tensor, theta: float) -> Tensor:
+    def scaled_share(self, frequencies: Tensor, theta: float) -> Tensor:
         turns = self.original_length * frequencies / (2 * math.pi)
         return ((self.high_turns - turns) / (self.high_turns - self.low_turns)).clamp(0, 1)
 
 
 @dataclass(frozen=True)
 class RopeConfig:
-    width: int
+    dim: int
     theta: float
-    adjacent: bool
-    stretch: Yarn | Llama3 | None = None
+    adjacent: bool  # interleaved pairs, as opposed to two halves
+    scaling: Yarn | Llama3 | None = None
     magnitude: float = 1.0
 
     def build(self, device: torch.device) -> Rope:
-        frequencies = 1.0 / self.theta ** (torch.arange(0, self.width, 2).float() / self.width)
-        if self.stretch is not None:
-            share = self.stretch.stretched_share(frequencies, self.theta)
-            frequencies = frequencies / self.stretch.factor * share + frequencies * (1 - share)
+        frequencies = 1.0 / self.theta ** (torch.arange(0, self.dim, 2).float() / self.dim)
+        if self.scaling is not None:
+            share = self.scaling.scaled_share(frequencies, self.theta)
+            frequencies = frequencies / self.scaling.factor * share + frequencies * (1 - share)
         return Rope(frequencies.to(device), self.magnitude, self.adjacent)

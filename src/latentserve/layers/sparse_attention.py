@@ -1,23 +1,69 @@
-"""Latent attention over the rows that an indexer selects."""
+"""Sparse MLA, as in DeepSeek V3.2 and GLM-5: an indexer selects the cached rows that each token attends to."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
+from latentserve.checkpoint.loader import constant
 from latentserve.layers.builder import Builder
-from latentserve.layers.indexer import Indexer, IndexerConfig
+from latentserve.layers.kv_cache import IndexKeys
 from latentserve.layers.mla import MLA, MLAConfig
+from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import SCRATCH_BYTES, Batch
 from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.attention import Selection, sparse_attention
+from latentserve.ops.sparse.indexer import LayerNorm, index_queries, select_rows, store_index_keys
+
+KEY_NORM_EPS = 1e-6
 
 
-class SparseAttention(MLA):
-    """The first `top_k` tokens of a sequence select everything, so in a prompt they take the cheaper dense form."""
+@dataclass(frozen=True)
+class IndexerConfig:
+    hidden: int
+    q_rank: int
+    heads: int
+    head_dim: int
+    top_k: int
+    rope: RopeConfig
+
+
+class Indexer:
+    """Every rank holds all of it, and so makes the same choice without exchanging scores."""
+
+    def __init__(self, builder: Builder, config: IndexerConfig) -> None:
+        self.config, head_dim = config, config.head_dim
+        # Activation quantisation on the way to the scores would swap many selected rows.
+        self.q_up = builder.linear("wq_b", config.heads * head_dim, config.q_rank).with_plain_input()
+        self.key = builder.linear("wk", head_dim, config.hidden).with_plain_input()
+        self.key_norm = LayerNorm(
+            builder.tensor("k_norm.weight", (head_dim,), constant(1)),
+            builder.tensor("k_norm.bias", (head_dim,), constant(0)),
+            KEY_NORM_EPS,
+        )
+        head_weights = builder.part("weights_proj", config.heads, config.hidden)
+        self.head_weights = builder.loader.matrix([head_weights], quantisable=False)
+        self.rope = config.rope.build(builder.device)
+        self.keys = IndexKeys(builder, head_dim)
+
+    def store(self, normed: Tensor, batch: Batch, cache: Cache) -> None:
+        store_index_keys(linear(normed, self.key), self.key_norm, self.rope, self.keys.rows(cache), batch)
+
+    def select(self, normed: Tensor, q_normed: Tensor, batch: Batch, cache: Cache) -> Selection:
+        config = self.config
+        q = linear(q_normed, self.q_up).unflatten(1, (config.heads, config.head_dim))
+        weights = linear(normed, self.head_weights, out_dtype=torch.float32)
+        gain = (config.heads * config.head_dim) ** -0.5
+        queries = index_queries(q, weights, gain, self.rope, 0, batch.positions, self.keys.dtype)
+        return select_rows(queries, self.keys.rows(cache), batch, config.top_k)
+
+
+class SparseMLA(MLA):
+    """The first `top_k` tokens of a sequence select everything, so their prefill is dense, which is cheaper."""
 
     def __init__(self, builder: Builder, config: MLAConfig, indexer: IndexerConfig, norm: Norm) -> None:
         super().__init__(builder, config, norm)
@@ -28,7 +74,7 @@ class SparseAttention(MLA):
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
         q, kv = self.project(x, normed, q_normed)
-        out = x.new_empty(len(x), self.heads, self.config.value_width)
+        out = x.new_empty(len(x), self.heads, self.config.v_dim)
         batch.by_span(partial(self._select_and_attend, cache), normed, q_normed, q, kv, out)
         return linear(out.flatten(1), self.out, residual=residual)
 
@@ -48,15 +94,13 @@ class SparseAttention(MLA):
         q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, absorbed)
         for run in runs:
             sources, decode = [(rows, selection.tokens(run))], run.start < batch.num_decode_tokens
-            latent = sparse_attention(
-                q_latent[run], q[run, :, config.nope_width :], sources, config.scale, None, decode
-            )
-            grouped_linear(latent, self.kv_up, skip=config.nope_width, out=out[run])
+            latent = sparse_attention(q_latent[run], q[run, :, config.nope_dim :], sources, config.scale, None, decode)
+            grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[run])
         if dense.prefill_spans:
             mla_prefill(q, self.kv_up, rows, dense, config.scale, out)
 
     def _divide(self, batch: Batch, itemsize: int) -> tuple[Batch, list[slice]]:
-        """The batch with only the dense beginnings of its prefill spans, and the other tokens in runs."""
+        """A batch of the prefill tokens that attend densely, and the other tokens in runs that fit the scratch."""
         most = SCRATCH_BYTES // (self.heads * self.config.kv_rank * itemsize)
         dense, runs = [], [slice(0, batch.num_decode_tokens)] if batch.num_decode_tokens else []
         for span in batch.prefill_spans:

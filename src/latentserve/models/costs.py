@@ -22,7 +22,7 @@ class Costs:
     cache_bytes: float = 0  # read for each token of context
     state_bytes: float = 0  # read and written for each sequence
     token_flops: float = 0
-    pair_flops: float = 0  # for each query and key, in a prompt
+    pair_flops: float = 0  # for each query and key, in prefill
 
     def step_bytes(self, tokens: int, sequences: int, context: float) -> float:
         touched = sum(size * experts * (1 - (1 - chosen / experts) ** tokens) for experts, chosen, size in self.routed)
@@ -45,13 +45,13 @@ def count_costs(decoder: Decoder, builder: Builder) -> Costs:
             size, joined = (_bytes(experts.gate_up) + _bytes(experts.down)) / experts.number, experts.shared
             costs.fixed_bytes += joined * size
             costs.routed.append((config.routed, config.routing.top_k, size))
-            costs.token_flops += (config.routing.top_k + joined) * 6 * config.hidden * config.width
+            costs.token_flops += (config.routing.top_k + joined) * 6 * config.hidden * config.intermediate_size
         elif type(part) is MLA:
-            costs.cache_bytes += part.row_width * builder.cache_dtype.itemsize
-            costs.pair_flops += 2 * (part.kv_up.rows + part.heads * part.config.rotary_width)
+            costs.cache_bytes += part.row_dim * builder.cache_dtype.itemsize
+            costs.pair_flops += 2 * (part.kv_up.rows + part.heads * part.config.rope_dim)
         elif isinstance(part, GQA):
-            costs.cache_bytes += (part.qkv.rows - part.heads * part.width) * builder.cache_dtype.itemsize
-            costs.pair_flops += 4 * part.heads * part.width
+            costs.cache_bytes += (part.qkv.rows - part.heads * part.head_dim) * builder.cache_dtype.itemsize
+            costs.pair_flops += 4 * part.heads * part.head_dim
     return costs
 
 

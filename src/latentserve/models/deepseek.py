@@ -22,8 +22,8 @@ from latentserve.ops.norm.reference import Norm, rms_norm
 @dataclass(frozen=True)
 class DeepSeek(Architecture):
     attention: MLAConfig
-    mixture: MoEConfig
-    dense_width: int
+    moe: MoEConfig
+    intermediate_size: int
     is_dense: tuple[bool, ...]  # by layer
     mtp_layers: int  # stored after the last layer
 
@@ -31,8 +31,8 @@ class DeepSeek(Architecture):
         before_attention, before_mlp = self.layer_norms(builder)
         attention = self.attention_block(builder / "self_attn", before_attention)
         if index < self.sizes.layers and self.is_dense[index]:
-            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
-        return [attention, MoE(builder / "mlp", self.mixture, before_mlp)]
+            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.intermediate_size, before_mlp)]
+        return [attention, MoE(builder / "mlp", self.moe, before_mlp)]
 
     def attention_block(self, builder: Builder, norm: Norm) -> Block:
         return MLA(builder, self.attention, norm)
@@ -72,26 +72,26 @@ def read(raw: RawConfig) -> DeepSeek:
     sizes = Sizes.read(raw)
     raw.require(sliding_window=None)
     is_v2 = raw.keys["model_type"] == "deepseek_v2"
-    mixture = MoEConfig(
+    moe = MoEConfig(
         hidden=sizes.hidden,
-        width=raw.integer("moe_intermediate_size"),
+        intermediate_size=raw.integer("moe_intermediate_size"),
         routed=raw.integer("n_routed_experts"),
         shared=raw.integer("n_shared_experts", 0, least=0),
         routing=_v2_routing(raw) if is_v2 else _v3_routing(raw),
         bias_name=None if is_v2 else "gate.e_score_correction_bias",
     )
-    check_routing(raw, mixture)
+    check_routing(raw, moe)
     return DeepSeek(
         sizes=sizes,
-        attention=read_latent_attention(raw, sizes.hidden),
-        mixture=mixture,
-        dense_width=raw.integer("intermediate_size"),
+        attention=read_mla(raw, sizes.hidden),
+        moe=moe,
+        intermediate_size=raw.integer("intermediate_size"),
         is_dense=read_dense_layers(raw, sizes.layers),
         mtp_layers=raw.integer("num_nextn_predict_layers", 0, least=0),
     )
 
 
-def read_latent_attention(raw: RawConfig, hidden: int, rotated: bool = True) -> MLAConfig:
+def read_mla(raw: RawConfig, hidden: int, rotated: bool = True) -> MLAConfig:
     heads = raw.integer("num_attention_heads")
     raw.require(num_key_value_heads=heads)
     nope, rotary = raw.integer("qk_nope_head_dim", most=256), raw.choice("qk_rope_head_dim", (16, 32, 64))
@@ -101,9 +101,9 @@ def read_latent_attention(raw: RawConfig, hidden: int, rotated: bool = True) -> 
         heads=heads,
         q_rank=raw.integer("q_lora_rank") if "q_lora_rank" in raw else None,
         kv_rank=raw.choice("kv_lora_rank", (32, 64, 128, 256, 512)),
-        nope_width=nope,
-        rotary_width=rotary,
-        value_width=raw.choice("v_head_dim", (16, 32, 64, 128, 256)),
+        nope_dim=nope,
+        rope_dim=rotary,
+        v_dim=raw.choice("v_head_dim", (16, 32, 64, 128, 256)),
         rope=rope,
         scale=(nope + rotary) ** -0.5 * scale_gain,
         # transformers and the makers fix this at 1e-6; vLLM takes `rms_norm_eps`.
@@ -115,17 +115,14 @@ def read_dense_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
     raw.require(moe_layer_freq=1)
     if "mlp_layer_types" not in raw:
         return tuple(index < raw.integer("first_k_dense_replace", 0, least=0) for index in range(layers))
-    kinds = raw.keys["mlp_layer_types"]
-    if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in ("dense", "sparse") for kind in kinds):
-        raw.refuse("mlp_layer_types", f"'dense' or 'sparse' for each of the {layers} layers")
-    return tuple(kind == "dense" for kind in kinds[:layers])
+    return tuple(kind == "dense" for kind in raw.by_layer("mlp_layer_types", ("dense", "sparse"), layers))
 
 
-def check_routing(raw: RawConfig, mixture: MoEConfig, groups_key: str = "n_group") -> None:
-    routing = mixture.routing
-    group_size, rest = divmod(mixture.routed, routing.groups)
+def check_routing(raw: RawConfig, moe: MoEConfig, groups_key: str = "n_group") -> None:
+    routing = moe.routing
+    group_size, rest = divmod(moe.routed, routing.groups)
     if rest or group_size < routing.group_score_experts or routing.top_groups > routing.groups:
-        raw.refuse(groups_key, f"a number of groups that divides the {mixture.routed} experts and covers topk_group")
+        raw.refuse(groups_key, f"a number of groups that divides the {moe.routed} experts and covers topk_group")
     if routing.top_k > group_size * routing.top_groups:
         key = "num_experts_per_tok" if "num_experts_per_tok" in raw else "num_experts_per_token"
         raw.refuse(key, f"at most the {group_size * routing.top_groups} experts that can be chosen")

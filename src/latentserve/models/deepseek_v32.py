@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from latentserve.layers.builder import Block, Builder
-from latentserve.layers.indexer import IndexerConfig
-from latentserve.layers.sparse_attention import SparseAttention
+from latentserve.layers.sparse_attention import IndexerConfig, SparseMLA
 from latentserve.models import deepseek
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
@@ -17,7 +16,7 @@ class SparseDeepSeek(deepseek.DeepSeek):
     indexer: IndexerConfig
 
     def attention_block(self, builder: Builder, norm: Norm) -> Block:
-        return SparseAttention(builder, self.attention, self.indexer, norm)
+        return SparseMLA(builder, self.attention, self.indexer, norm)
 
 
 def read(raw: RawConfig) -> SparseDeepSeek:
@@ -29,9 +28,9 @@ def read(raw: RawConfig) -> SparseDeepSeek:
         hidden=dense.sizes.hidden,
         q_rank=raw.integer("q_lora_rank"),
         heads=raw.integer("index_n_heads", most=128),
-        width=raw.choice("index_head_dim", (64, 128)),
+        head_dim=raw.choice("index_head_dim", (64, 128)),
         top_k=raw.integer("index_topk", most=MOST_SELECTED),
-        rope=read_rope(raw, dense.attention.rotary_width, adjacent)[0],
+        rope=read_rope(raw, dense.attention.rope_dim, adjacent)[0],
     )
     return SparseDeepSeek(**vars(dense), indexer=indexer)
 

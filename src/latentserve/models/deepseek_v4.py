@@ -46,13 +46,13 @@ class DeepSeekV4(Architecture):
     """Hyper-connections (mHC) keep four residual streams, as one tensor of [tokens, 4 * hidden]."""
 
     attention: CompressedAttentionConfig
-    mixture: MoEConfig
+    moe: MoEConfig
     mhc_eps: float
     sinkhorn_iterations: int
     ratios: tuple[int, ...]  # by layer
     is_hashed: tuple[bool, ...]  # by layer
-    has_drafter: bool
-    drafter_variant: str | None  # the key that shows the drafter not to be the one implemented here
+    has_mtp: bool
+    mtp_variant: str | None  # a config key that marks another kind of drafter, which is not implemented
 
     page_size: ClassVar[int] = 256
     embedding_name: ClassVar[str] = "embed"
@@ -74,12 +74,12 @@ class DeepSeekV4(Architecture):
         return lambda streams: read_streams(streams, mixer)[0]
 
     def predictor(self, builder: Builder, decoder: Decoder) -> Predictor | None:
-        if self.drafter_variant:
+        if self.mtp_variant:
             raise ConfigError(
-                f"config.json: {self.drafter_variant} describes a drafter that latentserve does not implement. "
+                f"config.json: {self.mtp_variant} describes a drafter that latentserve does not implement. "
                 "Speculate with the method 'ngram' instead, or not at all."
             )
-        return _MtpLayer(self, builder / "mtp" / 0, decoder) if self.has_drafter else None
+        return _MtpLayer(self, builder / "mtp" / 0, decoder) if self.has_mtp else None
 
     def rename(self, name: str) -> str:
         for saved, published in _RENAMES:
@@ -94,7 +94,7 @@ class DeepSeekV4(Architecture):
         attention = CompressedAttention(builder / "attn", self.attention, ratio, builder.norm("attn_norm", hidden, eps))
         norm = builder.norm("ffn_norm", hidden, eps)
         table = self._hash_table(builder / "ffn") if hashed else None
-        moe = MoE(builder / "ffn", replace(self.mixture, bias_name=None) if hashed else self.mixture, norm, table)
+        moe = MoE(builder / "ffn", replace(self.moe, bias_name=None) if hashed else self.moe, norm, table)
         attention.mhc, moe.mhc = (self._mixer(builder, name, writes=True) for name in ("hc_attn", "hc_ffn"))
         return [attention, moe]
 
@@ -106,7 +106,7 @@ class DeepSeekV4(Architecture):
         return StreamMixer(projection, base, scale, self.sizes.norm_eps, self.mhc_eps, self.sinkhorn_iterations)
 
     def _hash_table(self, builder: Builder) -> Tensor:
-        experts, shape = self.mixture.routed, (self.sizes.vocab, self.mixture.routing.top_k)
+        experts, shape = self.moe.routed, (self.sizes.vocab, self.moe.routing.top_k)
 
         def distinct(table: Tensor, generator: torch.Generator) -> None:
             table.copy_(
@@ -148,13 +148,13 @@ def read(raw: RawConfig) -> DeepSeekV4:
     return DeepSeekV4(
         sizes=sizes,
         attention=_read_attention(raw, sizes),
-        mixture=_read_mixture(raw, sizes.hidden),
+        moe=_read_moe(raw, sizes.hidden),
         mhc_eps=raw.number("hc_eps", 1e-6),
         sinkhorn_iterations=raw.integer("hc_sinkhorn_iters", 20),
         ratios=_read_ratios(raw, sizes.layers),
         is_hashed=_read_hashed_layers(raw, sizes.layers),
-        has_drafter=raw.integer("num_nextn_predict_layers", 0, least=0) > 0,
-        drafter_variant=next((key for key in raw.keys if key.startswith("dspark_")), None),
+        has_mtp=raw.integer("num_nextn_predict_layers", 0, least=0) > 0,
+        mtp_variant=next((key for key in raw.keys if key.startswith("dspark_")), None),
     )
 
 
@@ -163,28 +163,28 @@ def _read_attention(raw: RawConfig, sizes: Sizes) -> CompressedAttentionConfig:
     heads, groups = raw.integer("num_attention_heads"), raw.integer("o_groups")
     if heads % groups:
         raw.refuse("o_groups", f"a divisor of the {heads} attention heads")
-    width = raw.choice("head_dim", (64, 128, 256, 512))
-    rotary = raw.choice("qk_rope_head_dim", (16, 32, 64), int(width * raw.number("partial_rotary_factor", 64 / 512)))
-    raw.require(partial_rotary_factor=rotary / width)
+    head_dim = raw.choice("head_dim", (64, 128, 256, 512))
+    rotary = raw.choice("qk_rope_head_dim", (16, 32, 64), int(head_dim * raw.number("partial_rotary_factor", 64 / 512)))
+    raw.require(partial_rotary_factor=rotary / head_dim)
     return CompressedAttentionConfig(
         hidden=sizes.hidden,
         heads=heads,
-        width=width,
+        head_dim=head_dim,
         q_rank=raw.integer("q_lora_rank"),
         groups=groups,
         out_rank=raw.integer("o_lora_rank"),
         window=raw.integer("sliding_window", most=1024),
         index_heads=raw.integer("index_n_heads"),
-        index_width=raw.choice("index_head_dim", (64, 128)),
+        index_dim=raw.choice("index_head_dim", (64, 128)),
         top_k=raw.integer("index_topk"),
-        window_rope=_read_rope(raw, "main", rotary, width),
-        entry_rope=_read_rope(raw, "compress", rotary, width),
+        window_rope=_read_rope(raw, "main", rotary, head_dim),
+        entry_rope=_read_rope(raw, "compress", rotary, head_dim),
         norm_eps=sizes.norm_eps,
     )
 
 
-def _read_rope(raw: RawConfig, label: str, rotary: int, width: int) -> RopeConfig:
-    """transformers saves a section for each label. The maker's one section stretches the compressed layers alone."""
+def _read_rope(raw: RawConfig, label: str, rotary: int, head_dim: int) -> RopeConfig:
+    """transformers saves a section for each label. The maker's one section scales the compressed layers alone."""
     theta = raw.number("rope_theta", 10000) if label == "main" else raw.number("compress_rope_theta", 160000)
     key = "rope_scaling" if "rope_scaling" in raw else "rope_parameters"
     section = raw.section(key)
@@ -194,17 +194,17 @@ def _read_rope(raw: RawConfig, label: str, rotary: int, width: int) -> RopeConfi
     elif label == "main":
         return RopeConfig(rotary, theta, adjacent=True)
     # V4's YaRN changes neither magnitudes nor the softmax scale.
-    section.require(partial_rotary_factor=rotary / width, attention_factor=1.0, mscale=None, mscale_all_dim=None)
+    section.require(partial_rotary_factor=rotary / head_dim, attention_factor=1.0, mscale=None, mscale_all_dim=None)
     plain = section.keys | {"rope_theta": theta, "partial_rotary_factor": None}
     rope, _ = read_rope(RawConfig({key: plain}), rotary, adjacent=True)
     return replace(rope, magnitude=1.0)
 
 
-def _read_mixture(raw: RawConfig, hidden: int) -> MoEConfig:
+def _read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
     raw.require(scoring_func="sqrtsoftplus", topk_method="noaux_tc", norm_topk_prob=True, n_shared_experts=1, n_group=1)
-    mixture = MoEConfig(
+    moe = MoEConfig(
         hidden=hidden,
-        width=raw.integer("moe_intermediate_size"),
+        intermediate_size=raw.integer("moe_intermediate_size"),
         routed=raw.integer("n_routed_experts"),
         shared=1,
         routing=Routing(raw.integer("num_experts_per_tok"), "sqrtsoftplus", True, raw.number("routed_scaling_factor")),
@@ -213,26 +213,18 @@ def _read_mixture(raw: RawConfig, hidden: int) -> MoEConfig:
         shared_names=_EXPERT_NAMES,
         limit=raw.number("swiglu_limit"),
     )
-    check_routing(raw, mixture)
-    return mixture
+    check_routing(raw, moe)
+    return moe
 
 
 def _read_ratios(raw: RawConfig, layers: int) -> tuple[int, ...]:
     raw.require(compress_rates=_COMPRESSED_KINDS, compress_rate_csa=INDEXED_RATIO, compress_rate_hca=DENSE_RATIO)
     if "layer_types" in raw:
-        return tuple(_RATIO_OF_KIND[kind] for kind in _by_layer(raw, "layer_types", list(_RATIO_OF_KIND), layers))
-    return tuple(map(int, _by_layer(raw, "compress_ratios", list(_RATIO_OF_KIND.values()), layers)))
+        return tuple(_RATIO_OF_KIND[kind] for kind in raw.by_layer("layer_types", list(_RATIO_OF_KIND), layers))
+    return tuple(map(int, raw.by_layer("compress_ratios", list(_RATIO_OF_KIND.values()), layers)))
 
 
 def _read_hashed_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
     if "mlp_layer_types" in raw:
-        return tuple(kind == "hash_moe" for kind in _by_layer(raw, "mlp_layer_types", ["hash_moe", "moe"], layers))
+        return tuple(kind == "hash_moe" for kind in raw.by_layer("mlp_layer_types", ["hash_moe", "moe"], layers))
     return tuple(index < raw.integer("num_hash_layers", least=0) for index in range(layers))
-
-
-def _by_layer(raw: RawConfig, key: str, allowed: list, layers: int) -> list:
-    """Any items after the last layer's describe the drafter."""
-    values = raw.keys.get(key)
-    if not isinstance(values, list) or len(values) < layers or any(value not in allowed for value in values):
-        raw.refuse(key, f"{' or '.join(map(repr, allowed))} for each of the {layers} layers")
-    return values[:layers]

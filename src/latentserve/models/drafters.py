@@ -1,4 +1,4 @@
-"""The networks that make drafts: the checkpoint's own prediction layer, or a second model."""
+"""The networks that make drafts: the checkpoint's own MTP layer, or a second model."""
 
 from dataclasses import dataclass, replace
 

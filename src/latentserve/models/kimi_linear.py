@@ -1,4 +1,4 @@
-"""Kimi Linear: delta attention in most layers, and latent attention without RoPE in the others."""
+"""Kimi Linear: KDA in most layers, and MLA without RoPE in the others."""
 
 import re
 from dataclasses import dataclass
@@ -9,35 +9,35 @@ from latentserve.layers.mla import MLA, MLAConfig
 from latentserve.layers.mlp import MLP
 from latentserve.layers.moe import MoE, MoEConfig
 from latentserve.models.decoder import Architecture, Sizes
-from latentserve.models.deepseek import check_routing, read_dense_layers, read_latent_attention
+from latentserve.models.deepseek import check_routing, read_dense_layers, read_mla
 from latentserve.models.raw_config import RawConfig
 from latentserve.ops.kda.reference import TAPS
 from latentserve.ops.moe.routing import Routing
 
-_HEAD_WIDTHS = (16, 32, 64, 128)
+_HEAD_DIMS = (16, 32, 64, 128)
 # transformers saves a dense layer under the experts' prefix.
 _SAVED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 
 @dataclass(frozen=True)
 class KimiLinear(Architecture):
-    delta: KDAConfig
-    latent: MLAConfig
-    mixture: MoEConfig
-    dense_width: int
-    is_delta: tuple[bool, ...]  # by layer
+    kda: KDAConfig
+    mla: MLAConfig
+    moe: MoEConfig
+    intermediate_size: int
+    is_kda: tuple[bool, ...]  # by layer
     is_dense: tuple[bool, ...]
 
     def layer(self, builder: Builder, index: int) -> list[Block]:
         before_attention, before_mlp = self.layer_norms(builder)
         attention: Block
-        if self.is_delta[index]:
-            attention = KDA(builder / "self_attn", self.delta, before_attention)
+        if self.is_kda[index]:
+            attention = KDA(builder / "self_attn", self.kda, before_attention)
         else:
-            attention = MLA(builder / "self_attn", self.latent, before_attention)
+            attention = MLA(builder / "self_attn", self.mla, before_attention)
         if self.is_dense[index]:
-            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.dense_width, before_mlp)]
-        return [attention, MoE(builder / "block_sparse_moe", self.mixture, before_mlp)]
+            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.intermediate_size, before_mlp)]
+        return [attention, MoE(builder / "block_sparse_moe", self.moe, before_mlp)]
 
     def rename(self, name: str) -> str:
         return _SAVED_DENSE.sub(".mlp.", name)
@@ -48,11 +48,11 @@ def read(raw: RawConfig) -> KimiLinear:
     raw.require(mla_use_nope=True, sliding_window=None, num_nextn_predict_layers=0)
     return KimiLinear(
         sizes=sizes,
-        delta=_read_delta(raw, sizes),
-        latent=read_latent_attention(raw, sizes.hidden, rotated=False),
-        mixture=_read_mixture(raw, sizes.hidden),
-        dense_width=raw.integer("intermediate_size"),
-        is_delta=_read_delta_layers(raw, sizes.layers),
+        kda=_read_kda(raw, sizes),
+        mla=read_mla(raw, sizes.hidden, rotated=False),
+        moe=_read_moe(raw, sizes.hidden),
+        intermediate_size=raw.integer("intermediate_size"),
+        is_kda=_read_kda_layers(raw, sizes.layers),
         is_dense=read_dense_layers(raw, sizes.layers),
     )
 
@@ -62,33 +62,27 @@ def _spelling(raw: RawConfig, published: str, saved: str) -> str:
     return saved if saved in raw and published not in raw else published
 
 
-def _read_delta(raw: RawConfig, sizes: Sizes) -> KDAConfig:
+def _read_kda(raw: RawConfig, sizes: Sizes) -> KDAConfig:
     if "linear_attn_config" in raw:
-        section, heads, width, taps = (
-            raw.section("linear_attn_config"),
-            "num_heads",
-            "head_dim",
-            "short_conv_kernel_size",
-        )
-        section.only(heads, width, taps, "kda_layers", "full_attn_layers")
+        section = raw.section("linear_attn_config")
+        heads, head_dim, taps = "num_heads", "head_dim", "short_conv_kernel_size"
+        section.only(heads, head_dim, taps, "kda_layers", "full_attn_layers")
     else:
-        section, heads, width, taps = raw, "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"
+        section, heads, head_dim, taps = raw, "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"
     section.choice(taps, (TAPS,))
-    return KDAConfig(sizes.hidden, section.integer(heads), section.choice(width, _HEAD_WIDTHS), sizes.norm_eps)
+    return KDAConfig(sizes.hidden, section.integer(heads), section.choice(head_dim, _HEAD_DIMS), sizes.norm_eps)
 
 
-def _read_delta_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
+def _read_kda_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
     """Entries past the last layer are allowed, so that `num_hidden_layers` alone can shorten a model."""
     if "layer_types" in raw:
-        kinds, known = raw.keys["layer_types"], ("linear_attention", "full_attention")
-        if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in known for kind in kinds):
-            raw.refuse("layer_types", f"{known[0]!r} or {known[1]!r} for each of the {layers} layers")
-        return tuple(kind == known[0] for kind in kinds[:layers])
+        kinds = raw.by_layer("layer_types", ("linear_attention", "full_attention"), layers)
+        return tuple(kind == "linear_attention" for kind in kinds)
     section = raw.section("linear_attn_config")
-    delta, latent = (_layer_numbers(section, key) for key in ("kda_layers", "full_attn_layers"))
-    if any((number in delta) == (number in latent) for number in range(1, layers + 1)):
+    kda, mla = (_layer_numbers(section, key) for key in ("kda_layers", "full_attn_layers"))
+    if any((number in kda) == (number in mla) for number in range(1, layers + 1)):
         section.refuse("kda_layers", f"each layer from 1 to {layers} either there or in full_attn_layers")
-    return tuple(number in delta for number in range(1, layers + 1))
+    return tuple(number in kda for number in range(1, layers + 1))
 
 
 def _layer_numbers(section: RawConfig, key: str) -> set[int]:
@@ -98,7 +92,7 @@ def _layer_numbers(section: RawConfig, key: str) -> set[int]:
     return set(numbers)
 
 
-def _read_mixture(raw: RawConfig, hidden: int) -> MoEConfig:
+def _read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
     raw.require(moe_router_activation_func="sigmoid")
     groups_key = _spelling(raw, "num_expert_group", "n_group")
     routing = Routing(
@@ -112,14 +106,14 @@ def _read_mixture(raw: RawConfig, hidden: int) -> MoEConfig:
     )
     if routing.top_groups < routing.groups:
         raw.require(use_grouped_topk=True)  # vLLM obeys this key, and transformers does not
-    mixture = MoEConfig(
+    moe = MoEConfig(
         hidden=hidden,
-        width=raw.integer("moe_intermediate_size"),
+        intermediate_size=raw.integer("moe_intermediate_size"),
         routed=raw.integer(_spelling(raw, "num_experts", "num_local_experts")),
         shared=raw.integer(_spelling(raw, "num_shared_experts", "n_shared_experts"), least=0),
         routing=routing,
         bias_name="gate.e_score_correction_bias",
         routed_names=("w1", "w3", "w2"),
     )
-    check_routing(raw, mixture, groups_key)
-    return mixture
+    check_routing(raw, moe, groups_key)
+    return moe

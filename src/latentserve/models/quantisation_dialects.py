@@ -109,7 +109,7 @@ def _read_activations(group: RawConfig, kind: str) -> tuple[Activations, tuple[s
     dynamic = inputs.flag("dynamic", False)
     if not dynamic:
         inputs.require(strategy="tensor")
-    if not inputs.flag("symmetric", True):  # the kernels have no zero points, and not to round is the more exact
+    if not inputs.flag("symmetric", True):  # the kernels have no zero points, so activations stay unquantised
         return "plain", ("input_scale", "input_zero_point")
     return "dynamic" if dynamic else "static", ()
 

@@ -47,6 +47,13 @@ class RawConfig:
             self.refuse(key, " or ".join(map(repr, choices)))
         return value
 
+    def by_layer(self, key: str, choices: Sequence[T], layers: int) -> list[T]:
+        """Later items are allowed: they describe an MTP layer, or `num_hidden_layers` has shortened the model."""
+        values = self.keys.get(key)
+        if not isinstance(values, list) or len(values) < layers or any(value not in choices for value in values):
+            self.refuse(key, f"{' or '.join(map(repr, choices))} for each of the {layers} layers")
+        return values[:layers]
+
     def require(self, **values: object) -> None:
         """Each of these keys selects a variant that is not implemented, unless it is absent or has this value."""
         for key, value in values.items():

@@ -29,7 +29,7 @@ class ModelSource:
             self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
 
     def build(self, device: torch.device, dtype: torch.dtype, place: Place = ALONE) -> tuple[Decoder, Builder]:
-        """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or draws them."""
+        """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or randomises them."""
         loader = Loader(self._headers, device, dtype, self.scheme)
         cache_dtype = _CACHE_DTYPES.get(self.options.kv_cache_dtype, dtype)
         builder = Builder(

@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 @dataclass
 class Batch:
-    """A flat run of tokens from many sequences: the decode spans first, then the long ones.
+    """A flat run of tokens from many sequences: the decode spans first, then the prefill spans.
 
     A CUDA graph pads: a padding token has slot -1, cache row -1 and position 0, and a padding span has length 0.
     Padding writes nothing to the cache. Kernels learn of decode spans from the tensors alone.
@@ -53,19 +53,19 @@ class Batch:
     prefill_spans: list[Span]
     max_context: int  # no span ends past this; in a graph it is `max_model_len`
     cuts: Sequence[Cut] = ()  # at most one in a span
-    leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a graph with gaps is recorded
+    leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What every layer would otherwise work out again in this step."""
+        """Memoise `make()` for this step, so that the layers share it."""
         if key not in self._memo:
             self._memo[key] = make()
         return self._memo[key]
 
     def by_span(self, work: SpanWork, *rows: Tensor) -> None:
-        """Call `work(batch, *rows)`: all of a block that depends on where the tokens stand.
+        """Call `work(batch, *rows)`: the part of a block that depends on positions, spans or the KV cache.
 
-        Its inputs and its output are among the `rows`, which have one for each token.
+        Piecewise graphs leave a gap for it. Its inputs and its output are among `rows`, each [tokens, ...].
         """
         if self.leave_gap is None:
             work(self, *rows)

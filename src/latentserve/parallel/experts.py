@@ -12,7 +12,7 @@ CHUNK_ROWS = 8192
 
 
 class ExpertRanks:
-    """The ranks of one stage, among which the routed experts are dealt out in order.
+    """The ranks of one stage, among which the routed experts are divided in order.
 
     The shards of a replica all hold its tokens. So each shard deals only with the same shard of the other replicas,
     its `peers`, and the decoder's all-reduce adds up the shards' partial sums.
@@ -30,7 +30,7 @@ class ExpertRanks:
         return Group(self._replica * shards + self._tensor.rank, self._replicas * shards).share(count, "routed experts")
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
-        """This shard's term of `run_experts`. `ids` count all the experts, of which `experts` are this rank's."""
+        """This shard's partial sum of `run_experts`. `ids` are global, and `experts` are this rank's own."""
         if self._peers is None:
             return run_experts(x, self._local_ids(ids, self._replica, experts.number), weights, experts, residual)
         exchange = self._to_all if self.fixed_sizes else self._to_owners

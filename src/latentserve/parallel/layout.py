@@ -11,7 +11,7 @@ from latentserve.options import EngineOptions
 class Position(NamedTuple):
     stage: int = 0
     replica: int = 0
-    shard: int = 0  # among the ranks that split heads and widths
+    shard: int = 0  # among the tensor-parallel ranks
 
 
 @dataclass(frozen=True)

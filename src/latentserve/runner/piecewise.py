@@ -1,7 +1,7 @@
-"""CUDA graphs with gaps, for steps with short prompts.
+"""Piecewise CUDA graphs, for steps with a short prefill.
 
 Launching such a step's kernels one by one takes longer than running them. It cannot be one graph, because attention
-needs the prompts' sizes on the host. So all else is replayed, padded, and attention is launched in the gaps.
+needs the spans' lengths on the host. So all else is replayed, padded, and attention is launched in the gaps.
 """
 
 from collections.abc import Callable
@@ -17,14 +17,14 @@ from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch, SpanWork
 from latentserve.runner.graphs import recording
 
-SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the device is the slower one
+SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the GPU takes longer than the launches
 
 
 class PiecewiseGraph(NamedTuple):
     padded: Batch  # its token ids and slots are the input
     pieces: list[torch.cuda.CUDAGraph]
     gaps: list[tuple[SpanWork, list[Tensor]]]  # one between any two pieces
-    hidden: Tensor  # valid until any prompt graph is replayed again
+    hidden: Tensor  # valid until any piecewise graph is replayed again
 
     def replay(self, batch: Batch) -> Tensor:
         tokens = len(batch.token_ids)

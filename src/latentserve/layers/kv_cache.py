@@ -1,4 +1,4 @@
-"""The paged rows of an attention layer, with their scales if they are kept in eight bits."""
+"""What a layer keeps in the paged KV cache: a row for each token, with scales if it is in eight bits."""
 
 import re
 
@@ -15,10 +15,10 @@ _SCALE_NAMES = [("k_scale", "v_scale"), ("attn.k_scale", "attn.v_scale"), ("k_pr
 _SCALE_NAMES += [("kv_scale", "kv_scale")]
 
 
-class AttentionCache:
-    def __init__(self, builder: Builder, width: int, parts: int, value_parts: int = 0, ratio: int = 1) -> None:
-        """The last `value_parts` of a row hold values alone. A latent takes the keys' scale, as in vLLM."""
-        self._values = builder.declare(Paged((width,), builder.cache_dtype, ratio))
+class KVCache:
+    def __init__(self, builder: Builder, dim: int, parts: int, value_parts: int = 0, ratio: int = 1) -> None:
+        """A row has `parts` with a scale each: keys, then `value_parts`. A latent takes the keys' scale, as in vLLM."""
+        self._values = builder.declare(Paged((dim,), builder.cache_dtype, ratio))
         self._scales = self._fixed_scales = None
         if builder.cache_dtype.itemsize == 1:
             self._scales = builder.declare(Paged((parts,), torch.float32, ratio))
@@ -29,6 +29,19 @@ class AttentionCache:
 
     def rows(self, cache: Cache) -> CacheRows:
         return CacheRows(cache[self._values], None if self._scales is None else cache[self._scales], self._fixed_scales)
+
+
+class IndexKeys:
+    """An indexer's paged keys: FP8 with a scale each, unless the model runs in float32."""
+
+    def __init__(self, builder: Builder, dim: int, ratio: int = 1) -> None:
+        exact = builder.dtype == torch.float32
+        self.dtype = torch.float32 if exact else torch.float8_e4m3fn
+        self._values = builder.declare(Paged((dim,), self.dtype, ratio))
+        self._scales = None if exact else builder.declare(Paged((1,), torch.float32, ratio))
+
+    def rows(self, cache: Cache) -> CacheRows:
+        return CacheRows(cache[self._values], None if self._scales is None else cache[self._scales])
 
 
 def _stored_scales(builder: Builder, key_parts: int, value_parts: int) -> Tensor | None:
