@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from latentserve.engine.workers import engine_main as worker
+from latentserve.engine import engine_main as worker
 from latentserve.protocol.control import EngineInfo, EngineStats
 from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
 

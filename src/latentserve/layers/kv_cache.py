@@ -8,7 +8,8 @@ from torch import Tensor
 from latentserve.cache.storage import Paged
 from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Builder
-from latentserve.ops.kv.rows import LARGEST, CacheRows
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.quant.reference import LARGEST
 
 # Where exporters put the scales of keys and of values, within the attention module.
 _SCALE_NAMES = [("k_scale", "v_scale"), ("attn.k_scale", "attn.v_scale"), ("k_proj.k_scale", "v_proj.v_scale")]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.checkpoint import nibbles
+from latentserve.checkpoint.formats import nibbles
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the codes 0 to 7; bit 3 is the sign
 

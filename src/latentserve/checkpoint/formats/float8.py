@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.checkpoint.formats import SCALE_DTYPES, WHOLE, Format
-from latentserve.ops.kv.rows import LARGEST, SMALLEST_RANGE
+from latentserve.ops.quant.reference import LARGEST, SMALLEST_RANGE
 
 BLOCK = 128
 _LARGEST = LARGEST[torch.float8_e4m3fn]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.checkpoint import nibbles
+from latentserve.checkpoint.formats import nibbles
 from latentserve.checkpoint.shards import TORCH_DTYPES
 
 

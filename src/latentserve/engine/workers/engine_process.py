@@ -22,7 +22,7 @@ from latentserve.protocol.request import CoreRequest, Update
 
 log = logging.getLogger(__name__)
 
-WORKER = "latentserve.engine.workers.engine_main"
+WORKER = "latentserve.engine.engine_main"
 ENGINE_TIMEOUT = 120.0
 _EXIT_SECONDS = 5
 _MAX_BACKLOG = 256  # steps that the event loop has yet to take in, before the engine is held back

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
-SMALLEST_RANGE = 1e-10  # keeps the scale of an all-zero row positive
+from latentserve.ops.quant.reference import LARGEST, SMALLEST_RANGE
 
 
 class CacheRows(NamedTuple):

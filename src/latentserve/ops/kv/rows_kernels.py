@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.kv import rows as cache_rows
 from latentserve.ops.quant.e4m3 import narrow, widen
+from latentserve.ops.quant.reference import SMALLEST_RANGE
 from latentserve.ops.runtime.policy import target_is_at_least
 
-_SMALLEST_RANGE = tl.constexpr(cache_rows.SMALLEST_RANGE)
+_SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 
 
 def as_bytes(values: Tensor) -> Tensor:

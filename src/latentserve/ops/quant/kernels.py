@@ -7,17 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.kv import rows as cache_rows
 from latentserve.ops.norm.kernels import dense_rows, normalise, rms_norm
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.quant.e4m3 import narrow
-from latentserve.ops.quant.reference import QuantisedInput
+from latentserve.ops.quant.reference import SMALLEST_RANGE, QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import ON_GPU, policy
 from latentserve.ops.weight import Quantised, Weight
 
-_SMALLEST_RANGE = tl.constexpr(cache_rows.SMALLEST_RANGE)
+_SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 _FEWEST_COLUMNS = 32  # that the eight-bit tensor cores take at once
 
 

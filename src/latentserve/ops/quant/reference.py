@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.ops.kv.rows import LARGEST, SMALLEST_RANGE
 from latentserve.ops.norm.reference import Norm, rms_norm
 from latentserve.ops.runtime.dispatch import Operation
 from latentserve.ops.weight import Quantised
+
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+SMALLEST_RANGE = 1e-10  # keeps the scale of an all-zero row positive
 
 
 class QuantisedInput(NamedTuple):

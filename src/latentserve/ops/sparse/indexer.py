@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
-from latentserve.ops.kv.rows import LARGEST, SMALLEST_RANGE, CacheRows
+from latentserve.ops.kv.rows import CacheRows
+from latentserve.ops.quant.reference import LARGEST, SMALLEST_RANGE
 from latentserve.ops.rope.reference import Rope, rotate
 from latentserve.ops.runtime.dispatch import Operation
 from latentserve.ops.sparse.attention import Selection

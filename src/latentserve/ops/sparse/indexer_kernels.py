@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import Batch
-from latentserve.ops.kv.rows import SMALLEST_RANGE, CacheRows
+from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.quant.e4m3 import loadable, narrow, widen
+from latentserve.ops.quant.reference import SMALLEST_RANGE
 from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
