@@ -9,7 +9,7 @@ import pytest
 from latentserve.cli import flags
 from latentserve.cli.main import COMMANDS, main, parse
 from latentserve.cli.serve import server_settings
-from latentserve.frontend.model_text import TextOptions
+from latentserve.frontend.inputs import TextOptions
 from latentserve.options import DEFAULT_MODEL, EngineOptions
 from latentserve.server.settings import ServerSettings
 from tests.server.harness import ENVIRONMENT, ROOT, TINY_FLAGS, write_model

@@ -14,8 +14,7 @@ from latentserve.errors import RequestError
 from latentserve.frontend.client import AsyncEngine
 from latentserve.frontend.events import Event, Reasoning, Text
 from latentserve.frontend.generation import GenerationRequest, reply_events
-from latentserve.frontend.inputs import Frontend
-from latentserve.frontend.model_text import ModelText
+from latentserve.frontend.inputs import Frontend, ModelText
 from latentserve.sampling_params import SamplingParams
 from latentserve.text.chat.prompt import ChatRequest
 

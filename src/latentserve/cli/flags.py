@@ -7,8 +7,8 @@ from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
+from latentserve.frontend.inputs import TextOptions
 from latentserve.frontend.keywords import UNNEEDED, notice
-from latentserve.frontend.model_text import TextOptions
 from latentserve.options import DEFAULT_MODEL, EngineOptions
 
 _SHORT = {

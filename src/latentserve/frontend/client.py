@@ -1,7 +1,6 @@
 """The requests that a server has in the engine process."""
 
 import time
-from typing import Protocol
 
 from latentserve.engine.workers.engine_process import EngineProcess
 from latentserve.errors import EngineError, RequestError
@@ -9,9 +8,9 @@ from latentserve.frontend.generation import Choice, Generation
 from latentserve.protocol.request import Update
 
 
-class Observer(Protocol):
+class Observer:
     def tokens(self, generation: Generation, choice: Choice, count: int, now: float) -> None:
-        """Called before the choice's times are updated."""
+        """A step has added `count` tokens to the choice."""
 
     def finished(self, generation: Generation, choice: Choice, reason: str, now: float) -> None: ...
 
@@ -22,7 +21,7 @@ class AsyncEngine:
     def __init__(self, process: EngineProcess, observer: Observer | None = None) -> None:
         self.connection = process
         process.subscribe(self._take, self.fail_requests)
-        self._observer = observer
+        self._observer = observer or Observer()
         self._running: dict[int, tuple[Generation, int]] = {}  # by sequence id: its generation and choice
 
     @property
@@ -52,27 +51,22 @@ class AsyncEngine:
     def _take(self, updates: list[Update]) -> None:
         now = time.monotonic()
         for update in updates:
-            if update.id in self._running:  # else aborted while this was on its way
-                self._advance(update, now)
-
-    def _advance(self, update: Update, now: float) -> None:
-        generation, index = self._running[update.id]
-        choice = generation.choices[index]
-        before = len(choice.token_ids)
-        try:
-            generation.advance(index, update)
-        except Exception as error:  # the other requests in this report go on
-            self.abort(generation, error)
-            return
-        if self._observer is not None:
+            if update.id not in self._running:  # aborted while this was on its way
+                continue
+            generation, index = self._running[update.id]
+            choice = generation.choices[index]
+            before = len(choice.token_ids)
+            try:
+                generation.advance(index, update)
+            except Exception as error:  # the other requests in this report go on
+                self.abort(generation, error)
+                continue
             self._observer.tokens(generation, choice, len(choice.token_ids) - before, now)
-        choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
-        if choice.finish_reason is not None:
-            self._retire(update.id, choice.finish_reason)
-            if update.finish_reason is None:
-                self.connection.abort([update.id])
+            if choice.finish_reason is not None:
+                self._retire(update.id, choice.finish_reason)
+                if update.finish_reason is None:
+                    self.connection.abort([update.id])
 
     def _retire(self, sequence_id: int, reason: str) -> None:
         generation, index = self._running.pop(sequence_id)
-        if self._observer is not None:
-            self._observer.finished(generation, generation.choices[index], reason, time.monotonic())
+        self._observer.finished(generation, generation.choices[index], reason, time.monotonic())

@@ -1,7 +1,8 @@
 """What a generation yields, in no API's shape. Events are copies, so any thread may encode them.
 
 A read gives, for each choice that has advanced:  [Start]  reply  Tokens  [Usage]  [the reply's held-back end]  [Finish]
-Unless the request is streamed there is one read, in which the reasoning, the text and each call are one event.
+`Usage` is in a choice's first and last read. Unless the request is streamed there is one read, in which the
+reasoning, the text and each call are one event.
 """
 
 from dataclasses import dataclass

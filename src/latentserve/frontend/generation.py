@@ -54,7 +54,7 @@ class Choice:
         self.num_cached_tokens = 0
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self.first_token_at: float | None = None  # by `time.monotonic`; the async client keeps both
+        self.first_token_at: float | None = None  # by `time.monotonic`; the server's metrics keep both
         self.last_token_at: float | None = None
         self._params = params
         self._detokenizer = detokenizer

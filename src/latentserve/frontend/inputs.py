@@ -1,27 +1,79 @@
-"""Turns a request into sequences that the core can trust."""
+"""Turns a request into sequences that the core can trust, with the model's tokenizer, chat format and defaults."""
 
 import itertools
 import random
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from latentserve.errors import RequestError
+from latentserve.checkpoint.files import find_folder
+from latentserve.errors import ConfigError, RequestError
 from latentserve.frontend.generation import Choice, Generation, GenerationRequest, Prompt
-from latentserve.frontend.model_text import ModelText
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineInfo
 from latentserve.protocol.request import CoreRequest, Sampling
 from latentserve.sampling_params import SamplingParams, is_integer
+from latentserve.text.generation_config import sampling_defaults, stop_ids
 from latentserve.text.tokenizer.detokenizer import Detokenizer
+from latentserve.text.tokenizer.vocabulary import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
-    from latentserve.text.chat.prompt import ChatRequest
+    from latentserve.text.chat.prompt import Chat, ChatRequest
 
 _SEEDS = 2**63
 _LEAST_TEMPERATURE = 1e-5  # below it, logits / temperature can overflow; greedy is its limit anyway
 _LEAST_PENALTY = 1e-6  # likewise for logits / repetition_penalty
 _MAX_BIAS = 100.0
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """Names are vLLM's."""
+
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    generation_config: str = "auto"  # "vllm" leaves out the model's sampling defaults
+
+    def __post_init__(self) -> None:
+        if self.generation_config not in ("auto", "vllm"):
+            raise ConfigError(f"generation_config must be auto or vllm, not {self.generation_config!r}.")
+
+
+class ModelText:
+    """Loaded before the weights, so that a missing file is reported in seconds."""
+
+    def __init__(self, options: EngineOptions, text_options: TextOptions) -> None:
+        self._folder = find_folder(options)
+        self._overrides = options.hf_overrides
+        self._options = text_options
+        self.tokenizer = None if options.skip_tokenizer_init else load_tokenizer(self._folder)
+        self.stop_ids = stop_ids(self._folder, self.tokenizer, self._overrides)
+        self.sampling_defaults = sampling_defaults(self._folder) if text_options.generation_config == "auto" else {}
+        try:
+            SamplingParams(**self.sampling_defaults)
+        except RequestError as error:  # or every request would be blamed for it
+            message = f"In generation_config.json, {error} Correct it, or set generation_config to vllm."
+            raise ConfigError(message) from None
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{purpose} needs the tokenizer, which skip_tokenizer_init left out.")
+        return self.tokenizer
+
+    @cached_property
+    def chat(self) -> "Chat":
+        from latentserve.text.chat.prompt import Chat  # Jinja and llguidance, which plain generation does without
+
+        return Chat(
+            self._folder,
+            self.need_tokenizer("Chat"),
+            chat_template=self._options.chat_template,
+            tool_call_parser=self._options.tool_call_parser,
+            reasoning_parser=self._options.reasoning_parser,
+            overrides=self._overrides,
+        )
 
 
 class Frontend:
@@ -122,8 +174,8 @@ class Frontend:
         bias = {int(token): float(min(max(v, -_MAX_BIAS), _MAX_BIAS)) for token, v in (params.logit_bias or {}).items()}
         self._check_vocabulary(bias, "logit_bias")
         own_stop_ids = self.token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
-        stop_ids = {*own_stop_ids, *(() if params.ignore_eos else self._stop_ids)}
-        if params.min_tokens and len(stop_ids) == self.info.vocab_size:
+        all_stop_ids = {*own_stop_ids, *(() if params.ignore_eos else self._stop_ids)}
+        if params.min_tokens and len(all_stop_ids) == self.info.vocab_size:
             raise RequestError("Every token is a stop token, so min_tokens cannot be met.", "min_tokens")
         return Sampling(
             temperature=float(params.temperature) if params.temperature >= _LEAST_TEMPERATURE else 0.0,
@@ -135,7 +187,7 @@ class Frontend:
             repetition_penalty=max(float(params.repetition_penalty), _LEAST_PENALTY),
             logit_bias=bias,
             min_tokens=min(int(params.min_tokens), self.info.max_model_len),
-            stop_ids=tuple(sorted(stop_ids)),
+            stop_ids=tuple(sorted(all_stop_ids)),
             logprobs=self._logprobs(params.logprobs, "logprobs"),
             prompt_logprobs=self._logprobs(params.prompt_logprobs, "prompt_logprobs"),
         )

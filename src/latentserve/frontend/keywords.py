@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from latentserve.errors import ConfigError, RequestError
-from latentserve.frontend.model_text import TextOptions
+from latentserve.frontend.inputs import TextOptions
 from latentserve.options import EngineOptions
 
 logger = logging.getLogger("latentserve")

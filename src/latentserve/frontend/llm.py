@@ -15,10 +15,9 @@ from tqdm import tqdm
 from latentserve.engine.interpreter import rare_collections
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.generation import Generation, GenerationRequest, Prompt
-from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.inputs import Frontend, ModelText
 from latentserve.frontend.keywords import check_unused, sort_keywords
-from latentserve.frontend.model_text import ModelText, TokenizerView
-from latentserve.frontend.outputs import RequestOutput, request_output
+from latentserve.frontend.outputs import RequestOutput, TokenizerView, request_output
 from latentserve.options import DEFAULT_MODEL
 from latentserve.sampling_params import SamplingParams
 

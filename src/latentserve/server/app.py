@@ -17,13 +17,14 @@ from latentserve.server.openai.routes import openai_api
 from latentserve.server.service import SCHEMA_REF, Service, json_response, to_failure
 from latentserve.version import __version__
 
+APIS = [openai_api]  # an error outside any API's routes has the shape of the first
 _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
 def build_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load scripts from elsewhere.
     app = FastAPI(title="latentserve", version=__version__, docs_url=None, redoc_url=None)
-    apis = [openai_api(service)]  # errors outside any API's routes have the shape of the first
+    apis = [make(service) for make in APIS]
     for api in apis:
         app.include_router(api.router, dependencies=_key_check(service.settings.api_key, api.key_header))
     _add_operations(app, service)

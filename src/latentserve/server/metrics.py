@@ -9,12 +9,12 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from latentserve.frontend.client import Observer
 from latentserve.frontend.generation import Choice, Generation
 from latentserve.protocol.control import EngineStats
 
 logger = logging.getLogger("latentserve")
 
-LOG_INTERVAL = 10.0
 _LABELS = ("model_name", "engine")
 # vLLM's bounds, so that queries which name one still match, and finer ones below them.
 _FINE_SECONDS = (0.001, 0.0025, 0.005)
@@ -41,8 +41,8 @@ _COUNTERS = {
 }
 
 
-class Metrics(Collector):
-    """The engine's observer. Plain counts and the core's statistics are turned into samples when scraped."""
+class Metrics(Collector, Observer):
+    """Plain counts and the core's statistics are turned into samples when scraped."""
 
     def __init__(self, model_name: str, stats: Callable[[], EngineStats]) -> None:
         self.registry = CollectorRegistry()
@@ -75,6 +75,7 @@ class Metrics(Collector):
             self._first_token.observe(now - generation.arrived)
         else:
             self._inter_token.observe(now - choice.last_token_at)
+        choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
 
     def finished(self, generation: Generation, choice: Choice, reason: str, now: float) -> None:
         self._ended[reason].inc()
@@ -103,20 +104,16 @@ class Metrics(Collector):
                     family.add_metric((*self._labels, str(layer), str(expert)), count)
             yield family
 
-    async def log_throughput(self, interval: float = LOG_INTERVAL) -> None:
+    async def log_throughput(self, interval: float = 10.0) -> None:
         """Runs until cancelled, and is silent while the engine is idle."""
         while True:
             began, prompt, output = time.monotonic(), self._prompt_tokens, self._generation_tokens
             await asyncio.sleep(interval)
             stats, seconds = self._stats(), time.monotonic() - began
             if self._generation_tokens > output or stats.running or stats.waiting:
+                prompt, output = self._prompt_tokens - prompt, self._generation_tokens - output
+                hits = stats.prefix_hit_tokens / max(stats.prefix_queried_tokens, 1)
                 logger.info(
-                    "Prompt %.0f tokens/s, output %.1f tokens/s, %d running, %d waiting, "
-                    "cache %.1f%%, prefix hits %.1f%%",
-                    (self._prompt_tokens - prompt) / seconds,
-                    (self._generation_tokens - output) / seconds,
-                    stats.running,
-                    stats.waiting,
-                    100 * stats.cache_usage,
-                    100 * stats.prefix_hit_tokens / max(stats.prefix_queried_tokens, 1),
+                    f"Prompt {prompt / seconds:.0f} tokens/s, output {output / seconds:.1f} tokens/s, {stats.running} "
+                    f"running, {stats.waiting} waiting, cache {stats.cache_usage:.1%}, prefix hits {hits:.1%}"
                 )

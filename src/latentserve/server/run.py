@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from latentserve.engine.workers.engine_process import WORKER, EngineProcess
 from latentserve.errors import ConfigError
-from latentserve.frontend.inputs import Frontend
-from latentserve.frontend.model_text import ModelText, TextOptions
+from latentserve.frontend.inputs import Frontend, ModelText, TextOptions
 from latentserve.options import EngineOptions
 from latentserve.server.settings import ServerSettings
 

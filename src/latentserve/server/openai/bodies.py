@@ -83,13 +83,6 @@ class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
-    def constraint(self) -> StructuredOutputsParams | None:
-        if self.type != "json_schema":
-            return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.json_schema is None:
-            raise RequestError("A response_format of type json_schema needs json_schema.schema.", "response_format")
-        return StructuredOutputsParams(json=self.json_schema.json_schema)
-
 
 class GenerationBody(OpenAIBody):
     """A null stands for the default."""
@@ -123,20 +116,23 @@ class GenerationBody(OpenAIBody):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def request(self, source: ChatRequest | list[Any], params: SamplingParams, field: str | None) -> GenerationRequest:
-        continuous = bool(self.stream_options and self.stream_options.continuous_usage_stats)
-        return GenerationRequest(source, params, self.stream, self.cache_salt, field, continuous)
-
-    def sampling_params(self, defaults: dict[str, Any], **resolved: Any) -> SamplingParams:
+    def request(self, source: Any, field: str | None, defaults: Json, **resolved: Any) -> GenerationRequest:
+        """`field` gave max_tokens. The sampling parameters are `resolved`, then the body's, then `defaults`."""
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-        given = {field.name: self.__dict__.get(field.name) for field in fields(SamplingParams)}
+        given = {each.name: self.__dict__.get(each.name) for each in fields(SamplingParams)}
         given |= {"stop": None if self.stop == "" else self.stop, "structured_outputs": self.constraint(), **resolved}
         values = {"max_tokens": None, **defaults, **{name: value for name, value in given.items() if value is not None}}
-        return SamplingParams(**values)
+        continuous = bool(self.stream_options and self.stream_options.continuous_usage_stats)
+        return GenerationRequest(source, SamplingParams(**values), self.stream, self.cache_salt, field, continuous)
 
     def constraint(self) -> StructuredOutputsParams | None:
-        from_format = self.response_format.constraint() if self.response_format else None
+        form = self.response_format or ResponseFormat(type="text")
+        from_format = StructuredOutputsParams(json_object=True) if form.type == "json_object" else None
+        if form.type == "json_schema":
+            if form.json_schema is None or form.json_schema.json_schema is None:
+                raise RequestError("A response_format of type json_schema needs json_schema.schema.", "response_format")
+            from_format = StructuredOutputsParams(json=form.json_schema.json_schema)
         given = {name: value for name, value in (self.structured_outputs or {}).items() if value not in (None, False)}
         if not given:
             return from_format
@@ -159,11 +155,9 @@ class CompletionBody(GenerationBody):
         if max_tokens is None:
             max_tokens = max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens or 0)
         prompt_only = self.echo and max_tokens == 0
-        params = self.sampling_params(
-            sampling_defaults,
-            max_tokens=1 if prompt_only else max_tokens,
-            prompt_logprobs=self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs,
-        )
+        max_tokens = 1 if prompt_only else max_tokens
+        echoed = self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+        request = self.request([], field, sampling_defaults, max_tokens=max_tokens, prompt_logprobs=echoed)
         prompt = self.prompt
         if not isinstance(prompt, str | list):
             raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
@@ -171,8 +165,7 @@ class CompletionBody(GenerationBody):
         prompts = list(prompt) if several else [prompt]
         if len(prompts) * self.n > MAX_CHOICES:
             raise RequestError(f"The number of prompts times n is above {MAX_CHOICES}. Send fewer at a time.", "prompt")
-        request = self.request(prompts, params, field)
-        return replace(request, add_special_tokens=self.add_special_tokens, prompt_only=prompt_only)
+        return replace(request, source=prompts, add_special_tokens=self.add_special_tokens, prompt_only=prompt_only)
 
 
 class Thinking(BaseModel):
@@ -222,11 +215,11 @@ class ChatBody(GenerationBody, TemplateFields):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         max_tokens, logprobs = getattr(self, field), (self.top_logprobs or 0) if self.logprobs else None
-        params = self.sampling_params(sampling_defaults, max_tokens=max_tokens, logprobs=logprobs)
         chat = self.conversation(self.messages)
         chat.tool_choice, chat.parallel_tool_calls = self.tool_choice, self.parallel_tool_calls
         chat.reasoning_effort = self.reasoning_effort
-        return self.request(chat, params, None if max_tokens is None else field)
+        named = None if max_tokens is None else field
+        return self.request(chat, named, sampling_defaults, max_tokens=max_tokens, logprobs=logprobs)
 
 
 class TokenizeBody(OpenAIBody, TemplateFields):

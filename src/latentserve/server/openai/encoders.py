@@ -4,9 +4,9 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -17,9 +17,9 @@ from latentserve.protocol.request import TokenLogprobs
 from latentserve.server.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
 from latentserve.server.service import Failure, Json
 
+BodyType = TypeVar("BodyType", bound=GenerationBody)
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _INDEX = attrgetter("index")
-_encode = msgspec.json.Encoder().encode
 _ERROR_TYPES = {
     401: "AuthenticationError",
     404: "NotFoundError",
@@ -34,10 +34,10 @@ def error_body(failure: Failure) -> Json:
     return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.status}}
 
 
-class _Encoder(ABC):
+class _Encoder(ABC, Generic[BodyType]):
     """What chat and plain completions have in common: the envelope, the framing, usage and the names of tokens."""
 
-    def __init__(self, body: GenerationBody, model: str, generation: Generation, id_prefix: str, kind: str) -> None:
+    def __init__(self, body: BodyType, model: str, generation: Generation, id_prefix: str, kind: str) -> None:
         self._body = body
         self._tokenizer = generation.tokenizer
         self._stream_options = body.stream_options or StreamOptions()
@@ -108,11 +108,9 @@ class _Encoder(ABC):
         return self._tokenizer.token_text(token)
 
 
-class ChatEncoder(_Encoder):
+class ChatEncoder(_Encoder[ChatBody]):
     def __init__(self, body: ChatBody, model: str, generation: Generation) -> None:
         super().__init__(body, model, generation, "chatcmpl", "chat.completion" + (".chunk" if body.stream else ""))
-        self._include_reasoning = body.include_reasoning
-        self._wants_logprobs = body.logprobs
         self._named_choice = isinstance(body.tool_choice, dict) and body.tool_choice.get("type") == "function"
         self._echo = _last_reply(body.messages) if body.echo else ""
         self._prompt_ids = {"prompt_token_ids": generation.choices[0].request.prompt} if body.return_token_ids else {}
@@ -144,7 +142,7 @@ class ChatEncoder(_Encoder):
                     tokens, reply, delta = event, delta, {}
                 case Text():
                     delta["content"] = event.text
-                case Reasoning() if self._include_reasoning:
+                case Reasoning() if self._body.include_reasoning:
                     delta["reasoning"] = delta["reasoning_content"] = event.text
                 case CallArguments() | CallStart():
                     delta.setdefault("tool_calls", []).append({"index": event.call, **_call(event)})
@@ -157,8 +155,8 @@ class ChatEncoder(_Encoder):
                     finish = event
         if reply and delta:  # what the parser had held back may continue the same field, so it has its own chunk
             chunks.append(self._plain_chunk(tokens.index, reply))
-        if (delta := delta or reply) or finish or self._wants_logprobs or self._body.return_token_ids:
-            logprobs = self._wants_logprobs and {"content": [*map(self._position, tokens.token_ids, tokens.logprobs)]}
+        if (delta := delta or reply) or finish or self._body.logprobs or self._body.return_token_ids:
+            logprobs = self._body.logprobs and {"content": [*map(self._position, tokens.token_ids, tokens.logprobs)]}
             choice = self._choice("delta", delta, logprobs or None, tokens, finish)
             if finish and finish.reason == "stop" and finish.has_calls and not self._named_choice:
                 choice["finish_reason"] = "tool_calls"
@@ -178,10 +176,9 @@ class ChatEncoder(_Encoder):
         return {"token": self._token_name(token), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": spelling}
 
 
-class CompletionEncoder(_Encoder):
+class CompletionEncoder(_Encoder[CompletionBody]):
     def __init__(self, body: CompletionBody, model: str, generation: Generation) -> None:
         super().__init__(body, model, generation, "cmpl", "text_completion")
-        self._top_count = body.logprobs
         self._offsets = [0] * len(generation.choices)
         tokenizer, echoed = self._tokenizer, [choice.prompt for choice in generation.choices[:: body.n] if body.echo]
         self._echoes = [each.text or (tokenizer.decode(each.token_ids) if tokenizer else "") for each in echoed]
@@ -198,17 +195,15 @@ class CompletionEncoder(_Encoder):
         if start and self._echoes:
             text = self._echoes[start.index // self._body.n] + text
             token_ids, logprobs = start.prompt + token_ids, [None, *start.logprobs, *logprobs]
-        table = None if self._top_count is None else self._logprobs(tokens.index, token_ids, logprobs)
+        table = None if self._body.logprobs is None else self._logprobs(tokens.index, token_ids, logprobs)
         choice = self._choice("text", text, table, tokens, by_type.get(Finish))
         if start and self._body.return_token_ids:
             choice["prompt_token_ids"] = start.prompt
         return [{**self._envelope, "choices": [choice]}]
 
     def _logprobs(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> Json:
-        names, offsets = [self._token_name(token) for token in token_ids], []
-        for name in names:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(name)
+        names = [self._token_name(token) for token in token_ids]
+        *offsets, self._offsets[index] = accumulate(map(len, names), initial=self._offsets[index])
         return {
             "tokens": names,
             "text_offset": offsets,
@@ -219,14 +214,14 @@ class CompletionEncoder(_Encoder):
     def _likeliest(self, name: str, logprobs: TokenLogprobs) -> dict[str, float]:
         """Parts of characters all print alike. The likeliest of them keeps the key."""
         table: dict[str, float] = {}
-        for token, logprob in zip(logprobs.top_ids[: self._top_count], logprobs.top_logprobs, strict=False):
+        for token, logprob in zip(logprobs.top_ids[: self._body.logprobs], logprobs.top_logprobs, strict=False):
             table.setdefault(self._token_name(token), max(logprob, _LEAST_LOGPROB))
         table.setdefault(name, max(logprobs.logprob, _LEAST_LOGPROB))
         return table
 
 
 def _sse(data: Json) -> bytes:
-    return b"data: " + _encode(data) + b"\n\n"
+    return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
 def _call(call: CallStart | CallArguments) -> Json:
