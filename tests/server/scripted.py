@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from latentserve.engine import engine_main as worker
+from latentserve.engine import process
 from latentserve.protocol.control import EngineInfo, EngineStats
 from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
 
@@ -108,4 +108,4 @@ def serve():
 
 
 if __name__ == "__main__":
-    serve() if sys.argv[1] == "serve" else worker.main(ScriptedCore)
+    serve() if sys.argv[1] == "serve" else process.main(ScriptedCore)

@@ -18,7 +18,7 @@ from latentserve import LLM
 from latentserve.checkpoint.loader import Loader
 from latentserve.engine.executor import LocalExecutor
 from latentserve.engine.workers import cluster
-from latentserve.engine.workers.channel import Call, Channel
+from latentserve.engine.workers.channel import Channel
 from latentserve.engine.workers.supervisor import Supervisor
 from latentserve.engine.workers.worker import invoke, report_failure, report_result
 from latentserve.models.assembly import META, assemble
@@ -27,6 +27,7 @@ from latentserve.options import EngineOptions
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
 from latentserve.parallel.place import ALONE, find_place
+from latentserve.protocol.control import Call
 from latentserve.protocol.step import Plan
 from tests.support.tiny import tiny_folder
 
@@ -139,8 +140,8 @@ def ranks_as_threads():
     def run(options, rank, channel):
         try:
             executor = LocalExecutor(options, meetings.place(Layout.of(options), rank))
-            channel.send(report_result(executor.describe()))
-            while calls := channel.receive(list[Call]):
+            channel.send(report_result(executor.spec))
+            while calls := channel.receive(list[Call], lambda: False):
                 for call in calls:
                     result = invoke(executor, call)
                     if call.replies:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from latentserve.cli import flags
-from latentserve.engine.workers.engine_process import EngineProcess
+from latentserve.engine.process import EngineProcess
 from latentserve.errors import RequestError
 from latentserve.frontend.client import AsyncEngine
 from latentserve.frontend.events import Event, Reasoning, Text

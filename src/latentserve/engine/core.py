@@ -29,7 +29,9 @@ class Replica:
 
     def __init__(self, executor: Executor, grammars: Grammars, options: EngineOptions) -> None:
         self.executor, self._grammars = executor, grammars
-        self.scheduler = Scheduler(executor.capacity, executor.token_budget, executor.overlap_scheduling, options)
+        self._overlap = executor.spec.overlap_scheduling
+        self.depth = 2 if self._overlap else options.pipeline_parallel_size  # steps in flight that keep it busy
+        self.scheduler = Scheduler(executor.spec.capacity, executor.spec.token_budget, self._overlap, options)
         self.in_flight: deque[tuple[Step, Pending]] = deque()
 
     @property
@@ -38,15 +40,11 @@ class Replica:
 
     def sample(self, step: Step) -> list[Update]:
         """With overlap scheduling, the previous step ends here: the grammars need its tokens to mask this one's."""
-        updates = self._finish_oldest() if self.executor.overlap_scheduling else []
+        updates = self.finish_oldest() if self._overlap else []
         self.in_flight.append((step, self.executor.sample(self._grammars.masks(step))))
         return updates
 
-    def collect(self, launched: Step | None) -> list[Update]:
-        """Wait for the oldest step only if enough follow it to keep the devices busy, or if none could be launched."""
-        return self._finish_oldest() if launched is None or len(self.in_flight) >= self.executor.depth else []
-
-    def _finish_oldest(self) -> list[Update]:
+    def finish_oldest(self) -> list[Update]:
         if not self.in_flight:
             return []
         step, pending = self.in_flight.popleft()
@@ -64,11 +62,8 @@ class EngineCore:
 
     def __init__(self, executors: Sequence[Executor], options: EngineOptions) -> None:
         self.executor = executors[0]  # all are alike
-        self.info = replace(
-            self.executor.info,
-            cache_tokens=sum(executor.info.cache_tokens for executor in executors),
-            weight_bytes=sum(executor.info.weight_bytes for executor in executors),
-        )
+        info, count = self.executor.spec.info, len(executors)
+        self.info = replace(info, cache_tokens=info.cache_tokens * count, weight_bytes=info.weight_bytes * count)
         self._grammars = Grammars(self.info, options)
         self.replicas = [Replica(executor, self._grammars, options) for executor in executors]
         self._exchanges_tokens = Layout.of(options).exchanges_tokens
@@ -98,7 +93,8 @@ class EngineCore:
             if step:
                 updates += replica.sample(step)
         for replica, step in steps.items():
-            updates += replica.collect(step)
+            if step is None or len(replica.in_flight) >= replica.depth:
+                updates += replica.finish_oldest()
         return updates
 
     def stats(self) -> EngineStats:

@@ -11,6 +11,7 @@ from latentserve.errors import LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineInfo
 from latentserve.protocol.request import CoreRequest, Update
+from latentserve.protocol.step import Masks
 from latentserve.scheduler.scheduler import Step
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Grammars:
                 failed.append(Update(request.id, [], finish_reason="error", error=str(error)))
         return ready, failed
 
-    def masks(self, step: Step) -> dict[int, bytes]:
+    def masks(self, step: Step) -> Masks:
         masks = {}
         for work, sequence in zip(step.plan.work, step.sequences, strict=True) if self._matchers else ():
             if work.samples and (matcher := self._matchers.get(sequence.request.id)):
@@ -78,10 +79,8 @@ class Grammars:
         for count, token in enumerate(update.token_ids[:-1] if update.finish_reason else update.token_ids, 1):
             # A finished grammar is reached only if the request ignores the model's stop ids.
             if matcher.finished or (refused := not matcher.accept(token)):
-                update.token_ids, update.logprobs = (
-                    update.token_ids[:count],
-                    update.logprobs and update.logprobs[:count],
-                )
+                update.token_ids = update.token_ids[:count]
+                update.logprobs = update.logprobs and update.logprobs[:count]
                 update.finish_reason = "stop"
                 break
         if refused or matcher.error:  # after an error it allows only stop ids, which must not pass for a clean end
@@ -100,16 +99,14 @@ class Grammars:
         return masks.tobytes()
 
     def _compiler(self) -> "GrammarCompiler":
-        with self._lock:
-            self._made = self._made or self._new_compiler()
-            return self._made
-
-    def _new_compiler(self) -> "GrammarCompiler":
         from latentserve.text.generation_config import stop_ids
         from latentserve.text.grammar.matcher import GrammarCompiler
         from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
-        folder = Path(self._info.folder)
-        tokenizer = load_tokenizer(folder)
-        stops = [id for id in stop_ids(folder, tokenizer, self._options.hf_overrides) if id < self._info.vocab_size]
-        return GrammarCompiler(tokenizer, self._info.vocab_size, stops)
+        folder, size = Path(self._info.folder), self._info.vocab_size
+        with self._lock:
+            if self._made is None:
+                tokenizer = load_tokenizer(folder)
+                stops = [id for id in stop_ids(folder, tokenizer, self._options.hf_overrides) if id < size]
+                self._made = GrammarCompiler(tokenizer, size, stops)
+            return self._made

@@ -2,7 +2,7 @@
 
 import time
 
-from latentserve.engine.workers.engine_process import EngineProcess
+from latentserve.engine.process import EngineProcess
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.generation import Choice, Generation
 from latentserve.protocol.request import Update

@@ -1,7 +1,11 @@
-"""What the engine core and its ranks say about themselves."""
+"""What the engine's processes say to each other besides steps: facts about themselves, calls and reports."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
+import msgspec
+
+from latentserve.protocol.request import Update
 from latentserve.protocol.step import Capacity
 
 
@@ -21,13 +25,13 @@ class EngineInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class RankInfo:
-    """Facts about a started rank. The sizes in `info` are its own share."""
+class ExecutorSpec:
+    """Facts about a started rank or replica. The sizes in `info` are its own share."""
 
     info: EngineInfo
     capacity: Capacity
     token_budget: int
-    overlap_scheduling: bool
+    overlap_scheduling: bool  # whether a step may take a token that the step before it is still sampling
 
 
 @dataclass(slots=True)
@@ -57,3 +61,42 @@ class EngineStats:
                 for layer in counted[0]
             }
         return total
+
+
+class Call(msgspec.Struct, array_like=True):
+    """To a worker: a method of the object that it serves, whose annotations say how to decode the arguments."""
+
+    name: str
+    args: msgspec.Raw
+    replies: bool = False
+
+    @classmethod
+    def of(cls, name: str, *args: Any, replies: bool = False) -> "Call":
+        return cls(name, msgspec.Raw(msgspec.msgpack.encode(args)), replies)
+
+
+class Report(msgspec.Struct, omit_defaults=True):
+    """From a worker. Any report is a sign of life. Calls are answered in order, after a first result for the start."""
+
+    result: msgspec.Raw = msgspec.Raw()
+    refusal: str | None = None  # in place of a result; the worker goes on
+    failure: str | None = None  # why the worker cannot go on
+    traceback: str | None = None  # with a failure whose message was not written for the user
+    stalled: float = 0.0  # in a heartbeat: seconds since the main thread last looked for calls
+    updates: list[Update] = []
+    stats: EngineStats | None = None
+
+
+class Hello(msgspec.Struct):
+    """From another machine, on one connection for each of its ranks and on one of its own."""
+
+    node: int
+    rank: int | None
+    settings: dict[str, Any]  # all that the machines must agree on
+
+
+class Notice(msgspec.Struct, omit_defaults=True):
+    """To another machine: first the port of the store, and last the failure, or nothing if all went well."""
+
+    store_port: int | None = None
+    failure: str | None = None

@@ -4,7 +4,7 @@ import resource
 import socket
 from contextlib import suppress
 
-from latentserve.engine.workers.engine_process import WORKER, EngineProcess
+from latentserve.engine.process import WORKER, EngineProcess
 from latentserve.errors import ConfigError
 from latentserve.frontend.inputs import Frontend, ModelText, TextOptions
 from latentserve.options import EngineOptions

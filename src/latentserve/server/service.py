@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from latentserve.engine.workers.engine_process import EngineProcess
+from latentserve.engine.process import EngineProcess
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.client import AsyncEngine
 from latentserve.frontend.events import Event, Start, Tokens

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from latentserve.engine.workers.engine_process import ENGINE_TIMEOUT
+from latentserve.engine.process import ENGINE_TIMEOUT
 
 
 @dataclass(frozen=True)

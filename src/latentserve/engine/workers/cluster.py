@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from latentserve.engine.workers.channel import TICK_SECONDS, Call, Channel, Report
+from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.engine.workers.nodes import OtherNodes, listen
 from latentserve.engine.workers.rank import SILENCE_SECONDS, local_ranks, start_rank, store_host
 from latentserve.engine.workers.supervisor import Supervisor, Worker
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.protocol.control import RankInfo
+from latentserve.protocol.control import Call, ExecutorSpec, Report
 from latentserve.protocol.step import Masks, Plan, StepResult
 from latentserve.runner.startup.footprint import check_layout
 from latentserve.runner.startup.memory import GIB
@@ -49,7 +49,7 @@ class Cluster:
         self._closed = EngineError("The engine has been closed.")
         self.ranks = Supervisor(self._explain, lambda why: self._nodes.dismiss(None if why is self._closed else why))
 
-    def start(self) -> list[RankInfo]:
+    def start(self) -> list[ExecutorSpec]:
         try:
             with listen(store_host(self._options), 0) as store:
                 port = store.getsockname()[1]
@@ -59,7 +59,7 @@ class Cluster:
                     process = start_rank(self._options, rank, theirs, port, None if rank else store.fileno())
                     self.ranks.workers[rank] = Worker(Channel(ours), process)
             self.ranks.patience = SILENCE_SECONDS * _STARTING_PATIENCE
-            started = [reply.result() for reply in self.ranks.watch(RankInfo)]
+            started = [reply.result() for reply in self.ranks.watch(ExecutorSpec)]
         except BaseException as why:
             self.ranks.end(why if isinstance(why, LatentserveError) else EngineError("Node 0 stopped while starting."))
             raise
@@ -108,21 +108,18 @@ class PendingReply:
 class ReplicaExecutor:
     """Every rank gets every plan. All shards of the last stage sample the same tokens, and the first reports them."""
 
-    def __init__(self, cluster: Cluster, layout: Layout, replica: int, ranks: list[RankInfo]) -> None:
+    def __init__(self, cluster: Cluster, layout: Layout, replica: int, ranks: list[ExecutorSpec]) -> None:
         self._ranks, self.check, self.close = cluster.ranks, cluster.ranks.check, cluster.close
         shards = range(layout.tensor)
         self._stages = [[layout.rank(stage, replica, shard) for shard in shards] for stage in range(layout.pipeline)]
         self._earlier, self._last = [rank for stage in self._stages[:-1] for rank in stage], self._stages[-1]
-        own = [ranks[rank] for rank in self._earlier + self._last]
-        self.info = replace(
+        shares = [ranks[rank].info for rank in self._earlier + self._last]
+        info = replace(
             ranks[0].info,
-            weight_bytes=sum(rank.info.weight_bytes for rank in own),
-            cache_bytes_per_token=sum(rank.info.cache_bytes_per_token for rank in own),
+            weight_bytes=sum(share.weight_bytes for share in shares),
+            cache_bytes_per_token=sum(share.cache_bytes_per_token for share in shares),
         )
-        self.capacity, self.token_budget = own[0].capacity, own[0].token_budget
-        # Only the last stage knows a token while it is being sampled, so a pipeline overlaps different sequences.
-        self.overlap_scheduling = own[0].overlap_scheduling and layout.pipeline == 1
-        self.depth = 2 if self.overlap_scheduling else layout.pipeline
+        self.spec = replace(ranks[0], info=info)
 
     def forward(self, plan: Plan) -> None:
         """Ranks with nothing to sample end their step at once: earlier stages, and all if the plan has no work."""
@@ -137,6 +134,5 @@ class ReplicaExecutor:
 
     def expert_tokens(self) -> dict[int, list[int]] | None:
         """Tokens are counted where they are routed, so each stage's first shard knows of all."""
-        replies = [self._ranks.call(stage[0], "expert_tokens") for stage in self._stages]
-        stages = [PendingReply(self._ranks, reply).wait() or {} for reply in replies]
-        return {layer: counts for stage in stages for layer, counts in stage.items()} or None
+        replies = [PendingReply(self._ranks, self._ranks.call(stage[0], "expert_tokens")) for stage in self._stages]
+        return {layer: counts for reply in replies for layer, counts in (reply.wait() or {}).items()} or None

@@ -6,11 +6,9 @@ import logging
 import select
 import socket
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
-
-import msgspec
 
 from latentserve.checkpoint.files import find_folder, read_json
 from latentserve.engine.workers.channel import TICK_SECONDS, Channel
@@ -19,6 +17,7 @@ from latentserve.engine.workers.supervisor import Process, Worker, kill
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
+from latentserve.protocol.control import Hello, Notice
 from latentserve.version import __version__
 
 log = logging.getLogger(__name__)
@@ -27,21 +26,7 @@ JOIN_SECONDS = 1800  # how long machines wait for each other at the start
 _OWN_OPTIONS = ("model", "download_dir", "node_rank", "master_addr")  # these may differ between machines
 _GREETING_SECONDS = 5
 _GREETING_BYTES = 1 << 20
-
-
-class Hello(msgspec.Struct):
-    """From another machine, on one connection for each of its ranks and on one of its own."""
-
-    node: int
-    rank: int | None
-    settings: dict[str, Any]  # all that the machines must agree on
-
-
-class Notice(msgspec.Struct, omit_defaults=True):
-    """To another machine: first the port of the store, and last the failure, or nothing if all went well."""
-
-    store_port: int | None = None
-    failure: str | None = None
+_LOST = "The connection to node 0 is lost. Check that machine and its log, and start all nodes again."
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -90,11 +75,7 @@ class OtherNodes:
         return [n for n in nodes if n not in self._lines or set(local_ranks(self._options, n)) - ranks.keys()]
 
     def _greet(self, caller: Channel, settings: dict[str, Any], ranks: dict[int, Worker]) -> None:
-        caller.limit_wait(_GREETING_SECONDS)
-        hello = None
-        with suppress(TimeoutError):
-            hello = caller.receive(Hello, _GREETING_BYTES)
-        if hello is None:
+        if not (hello := caller.receive(Hello, lambda: caller.silence >= _GREETING_SECONDS, _GREETING_BYTES)):
             return caller.close()  # a health probe, say
         caller.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if name := next((name for name in settings if hello.settings.get(name) != settings[name]), None):
@@ -123,46 +104,32 @@ def run_node(options: EngineOptions) -> None:
     log.info("Node %d is joining %s:%d.", options.node_rank, options.master_addr, options.master_port)
     with ExitStack() as stack:
         stack.callback(kill, processes)
-        line = stack.enter_context(closing(_connect_patiently(options, Hello(options.node_rank, None, settings))))
+        deadline = time.monotonic() + JOIN_SECONDS  # the first machine may start later than this one
+        while not (line := _connect(options, Hello(options.node_rank, None, settings))):
+            if time.monotonic() > deadline:
+                raise EngineError(
+                    f"Node 0 has not answered at {options.master_addr}:{options.master_port} within {JOIN_SECONDS} s. "
+                    "Start it, and check master_addr, master_port and the firewall."
+                )
+            time.sleep(TICK_SECONDS)
+        stack.callback(line.close)
         sockets = {}
         for rank in local_ranks(options, options.node_rank):
             if channel := _connect(options, Hello(options.node_rank, rank, settings)):
                 sockets[rank] = stack.enter_context(channel.socket)
         if (store_port := _hear(line, processes).store_port) is not None:
-            processes.extend(start_rank(options, rank, each, store_port) for rank, each in sockets.items())
+            processes.extend(start_rank(options, rank, each, store_port, None) for rank, each in sockets.items())
             _hear(line, processes)
 
 
 def _hear(line: Channel, processes: list[Process]) -> Notice:
     """Node 0's next notice. If a rank here dies, node 0 has a few seconds to say why."""
-    line.limit_wait(TICK_SECONDS)
-    notice, waited = None, 0.0
-    while waited < _GREETING_SECONDS:
-        with suppress(TimeoutError):
-            notice = line.receive(Notice)
-            break
-        if any(process.poll() is not None for process in processes):
-            waited += TICK_SECONDS
-    if notice is None:
-        raise EngineError(
-            "The connection to node 0 is lost. Check that machine and its log, and start all nodes again."
-        )
+    notice = line.receive(Notice, lambda: any(process.poll() is not None for process in processes))
+    notice = notice or line.receive(Notice, lambda: line.silence >= _GREETING_SECONDS)
+    notice = notice or Notice(failure=_LOST)
     if notice.failure is not None:
         raise EngineError(notice.failure)
     return notice
-
-
-def _connect_patiently(options: EngineOptions, hello: Hello) -> Channel:
-    """The first machine may start later than this one."""
-    deadline = time.monotonic() + JOIN_SECONDS
-    while time.monotonic() < deadline:
-        if channel := _connect(options, hello):
-            return channel
-        time.sleep(TICK_SECONDS)
-    raise EngineError(
-        f"Node 0 has not answered at {options.master_addr}:{options.master_port} within {JOIN_SECONDS} s. "
-        "Start it, and check master_addr, master_port and the firewall."
-    )
 
 
 def _connect(options: EngineOptions, hello: Hello) -> Channel | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from latentserve.engine.interpreter import rare_collections
 from latentserve.engine.workers.supervisor import Process, spawn
-from latentserve.engine.workers.worker import Parent, invoke, report_result
+from latentserve.engine.workers.worker import Parent
 from latentserve.options import EngineOptions
 
 SILENCE_SECONDS = 20  # a rank that has sent nothing for this long is lost
@@ -27,9 +27,7 @@ def local_ranks(options: EngineOptions, node: int) -> range:
     return range(node * each, (node + 1) * each)
 
 
-def start_rank(
-    options: EngineOptions, rank: int, channel: socket.socket, port: int, store: int | None = None
-) -> Process:
+def start_rank(options: EngineOptions, rank: int, channel: socket.socket, port: int, store: int | None) -> Process:
     """`channel` leads to the driver. The rank that is given `store`, a socket listening on `port`, keeps the store."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     environment = {"OMP_NUM_THREADS": str(max(1, cores // len(local_ranks(options, 0))))} | dict(os.environ)
@@ -49,23 +47,20 @@ def _serve(parent: Parent) -> None:
         executor.adopt_thread()
         while True:
             result = results.get()
-            parent.channel.send(report_result(result.wait() if hasattr(result, "wait") else result))
+            parent.reply(result.wait() if hasattr(result, "wait") else result)
 
-    options, rank = EngineOptions(**parent.arguments["options"]), parent.arguments["rank"]
+    options, rank = parent.options, parent.arguments["rank"]
     if rank:
         logging.getLogger("latentserve").setLevel(logging.ERROR)  # every rank would give the same warnings
     store = open_store(store_host(options), parent.arguments["port"], parent.arguments["store"])
     executor = LocalExecutor(options, join(options, rank, store))
     gc.freeze()  # a full collection over torch and the model would stall a step, and with it every rank
+    parent.reply(executor.spec)
     results: SimpleQueue[Any] = SimpleQueue()
-    results.put(executor.describe())
     parent.start_thread(reply)
     with rare_collections():
         while True:
-            for call in parent.calls(wait=True):
-                result = invoke(executor, call)
-                if call.replies:
-                    results.put(result)
+            parent.obey(executor, results.put, wait=True)
 
 
 def main() -> None:

@@ -17,8 +17,9 @@ from typing import Any
 
 from msgspec import msgpack
 
-from latentserve.engine.workers.channel import TICK_SECONDS, Call, Channel, Report
+from latentserve.engine.workers.channel import Channel
 from latentserve.errors import LatentserveError, RequestError
+from latentserve.protocol.control import Call, Report
 
 Process = subprocess.Popen[bytes]
 _REAP_SECONDS = 5  # a process inside a hung GPU driver cannot die yet, and is not waited for
@@ -75,8 +76,7 @@ class Supervisor:
     def watch(self, ready: type) -> list[Future[Any]]:
         """Once all `workers` are there. Returns what each says when it has started."""
         replies = [self._expect(index, ready) for index in sorted(self.workers)]
-        for index, worker in self.workers.items():
-            worker.channel.limit_wait(TICK_SECONDS)
+        for index in self.workers:
             threading.Thread(target=self._listen, args=(index,), name=f"worker {index}", daemon=True).start()
         return replies
 
@@ -117,29 +117,25 @@ class Supervisor:
         return reply
 
     def _listen(self, index: int) -> None:
-        worker, silence, report = self.workers[index], 0.0, None
-        while silence < self.patience:
-            try:
-                report, silence = worker.channel.receive(Report), 0.0
-            except TimeoutError:
-                report, silence = None, silence + TICK_SECONDS
-                continue
-            if report is None or report.failure is not None:
-                break
+        worker = self.workers[index]
+
+        def is_silent() -> bool:
+            return worker.channel.silence >= self.patience
+
+        while (report := worker.channel.receive(Report, is_silent)) and report.failure is None:
             if report.result or report.refusal is not None:
-                self._resolve(worker, report)
+                with self._lock:
+                    if self.failure is None:
+                        _resolve(*worker.awaited.popleft(), report)
             self._on_report(report)
         if self.failure is None:
-            self.end(self._explain(index, report, silence))
+            self.end(self._explain(index, report, self.patience if is_silent() else 0))
 
-    def _resolve(self, worker: Worker, report: Report) -> None:
-        with self._lock:
-            if self.failure is not None:
-                return
-            reply, kind = worker.awaited.popleft()
-        try:
-            if report.refusal is not None:
-                raise RequestError(report.refusal)
-            reply.set_result(msgpack.decode(report.result, type=kind))
-        except Exception as error:  # also a result of another type than the caller named
-            reply.set_exception(error)
+
+def _resolve(reply: Future[Any], kind: Any, report: Report) -> None:
+    try:
+        if report.refusal is not None:
+            raise RequestError(report.refusal)
+        reply.set_result(msgpack.decode(report.result, type=kind))
+    except Exception as error:  # also if the caller named the wrong type
+        reply.set_exception(error)

@@ -11,8 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -20,8 +19,10 @@ from typing import Any
 import msgspec
 from msgspec import msgpack
 
-from latentserve.engine.workers.channel import TICK_SECONDS, Call, Channel, Report
+from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.errors import LatentserveError, RequestError
+from latentserve.options import EngineOptions
+from latentserve.protocol.control import Call, Report
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,10 +32,11 @@ class Parent:
 
     def __init__(self) -> None:
         self.arguments: dict[str, Any] = json.loads(sys.argv[1])
+        self.options = EngineOptions(**self.arguments["options"])
         self.channel = Channel(socket.socket(fileno=self.arguments["channel"]))
-        self._calls: SimpleQueue[Call] = SimpleQueue()
+        self._calls: SimpleQueue[list[Call]] = SimpleQueue()
         self._stalled: float | None = None  # None while it starts, which may take any time
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's business
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches ranks too, and is the parent's business
         if sys.platform == "linux":  # a paused process must wake to see that its parent has died
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
         atexit.register(_exit)  # the first to be registered runs last
@@ -52,28 +54,36 @@ class Parent:
     def start_thread(self, task: Callable[[], None]) -> None:
         threading.Thread(target=self.run, args=(task,), daemon=True).start()
 
-    def calls(self, wait: bool) -> Iterator[Call]:
-        """Those that have arrived. With `wait`, the first is given a tick to do so."""
+    def obey(self, target: Any, reply: Callable[[Any], None], wait: bool) -> None:
+        """Runs the calls that have arrived. With `wait`, the first has a tick to do so. "close" ends the process."""
         self._stalled = 0.0
-        if wait:
-            with suppress(Empty):
-                yield self._calls.get(timeout=TICK_SECONDS)
-        for _ in range(self._calls.qsize()):
-            yield self._calls.get()
+        for _ in range(max(self._calls.qsize(), wait)):
+            try:
+                calls = self._calls.get(timeout=TICK_SECONDS)
+            except Empty:
+                return
+            for call in calls:
+                if call.name == "close":
+                    sys.exit()
+                result = invoke(target, call)
+                if call.replies:
+                    reply(result)
+
+    def reply(self, result: Any) -> None:
+        self.channel.send(report_result(result))
 
     def _listen(self) -> None:
-        while (calls := self.channel.receive(list[Call])) is not None:
-            for call in calls:
-                self._calls.put(call)
+        # A fork of a dead parent would keep the channel open.
+        while (calls := self.channel.receive(list[Call], lambda: os.getppid() != self.arguments["parent"])) is not None:
+            self._calls.put(calls)
         _exit()
 
     def _beat(self) -> None:
-        while os.getppid() == self.arguments["parent"]:  # a fork of the parent would keep the channel open
+        while True:
             self.channel.send(Report(stalled=self._stalled or 0.0))
             time.sleep(TICK_SECONDS)
             if self._stalled is not None:
                 self._stalled += TICK_SECONDS
-        _exit()
 
 
 def invoke(target: Any, call: Call) -> Any:

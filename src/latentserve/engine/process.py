@@ -1,28 +1,35 @@
-"""The engine process as a server and its event loop see it. See `engine_main.py` for the other end."""
+"""The engine process: how a server and its event loop see it, and then what it does."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from latentserve.engine.workers.channel import Call, Channel, Report
+from latentserve.engine.interpreter import rare_collections, show_logs
+from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.engine.workers.supervisor import Supervisor, Worker, spawn
+from latentserve.engine.workers.worker import Parent
 from latentserve.errors import EngineError, LatentserveError
 from latentserve.options import EngineOptions
-from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.protocol.control import Call, EngineInfo, EngineStats, Report
 from latentserve.protocol.request import CoreRequest, Update
+
+if TYPE_CHECKING:
+    from latentserve.engine.core import EngineCore
 
 log = logging.getLogger(__name__)
 
-WORKER = "latentserve.engine.engine_main"
+WORKER = __name__
 ENGINE_TIMEOUT = 120.0
 _EXIT_SECONDS = 5
 _MAX_BACKLOG = 256  # steps that the event loop has yet to take in, before the engine is held back
@@ -129,11 +136,11 @@ class EngineProcess:
                 self._loop.call_soon_threadsafe(callback, argument)
 
     def _explain(self, _: int, report: Report | None, silence: float) -> EngineError:
-        if report is not None:
-            if report.traceback is None:
-                return EngineError(report.failure)
+        if report and report.traceback:
             log.error(report.traceback.strip())
             return EngineError(f"The engine failed: {report.failure}")
+        if report:
+            return EngineError(report.failure)
         if silence:
             return EngineError(
                 f"The engine has been silent for {silence:g} s. If a step takes that long, raise --engine-timeout."
@@ -143,3 +150,38 @@ class EngineProcess:
         status = self._process.wait()
         hint = "It was killed, most often for lack of memory." if status == -signal.SIGKILL else "See its log above."
         return EngineError(f"The engine process ended with status {status} while it started. {hint}")
+
+
+def _start_core(options: EngineOptions) -> "EngineCore":
+    gc.disable()  # importing torch makes a great many objects and hardly any garbage
+    from latentserve.engine.core import start_core  # it takes seconds, and the parent is watched by then
+
+    gc.freeze()
+    gc.enable()
+    return start_core(options)
+
+
+def _serve(parent: Parent, start_core: Callable[[EngineOptions], "EngineCore"]) -> None:
+    with closing(start_core(parent.options)) as core, rare_collections():
+        if not parent.options.skip_tokenizer_init:
+            core.prepare_grammars()  # or the first grammar would stall every running request
+        gc.freeze()  # a full collection over torch and the model would stall a step
+        parent.reply(core.info)
+        stats_due = 0.0
+        while True:
+            parent.obey(core, parent.reply, wait=not core.has_work)
+            report = Report(updates=core.step() if core.has_work else [])
+            if (now := time.monotonic()) >= stats_due or not core.has_work:
+                report.stats, stats_due = core.stats(), now + TICK_SECONDS
+            if report.updates or report.stats:
+                parent.channel.send(report)
+
+
+def main(start_core: Callable[[EngineOptions], "EngineCore"] = _start_core) -> None:
+    parent = Parent()
+    show_logs()
+    parent.run(lambda: _serve(parent, start_core))
+
+
+if __name__ == "__main__":
+    main()
