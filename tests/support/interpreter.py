@@ -15,6 +15,14 @@ def interpret_kernels():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
+    # A comparison's result has its operands' type, so a broadcast makes numbers of it. Triton 3.9 refuses such a mask.
+    splat = builder.create_splat
+
+    def splat_keeping_booleans(shape, scalar):
+        return splat(shape, interpreter.TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    builder.create_splat = splat_keeping_booleans
+
     # The language is patched anew at every call of a helper function. Once a launch is enough.
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
