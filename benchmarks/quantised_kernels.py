@@ -15,10 +15,9 @@ from benchmarks.timing import Case, report
 from latentserve.checkpoint.formats import WHOLE, find_format
 from latentserve.checkpoint.loader import Loader, Part
 from latentserve.checkpoint.scheme import Rule, Scheme
-from latentserve.ops.gemm.cublas_fp8 import library_product, library_takes, round_for_library
-from latentserve.ops.gemm.format_tiles import OWN_MATMUL_TOKENS
-from latentserve.ops.gemm.kernels import linear, multiply
-from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.gemm.kernels import library_product, library_takes, linear, multiply, round_for_library
+from latentserve.ops.gemm.tiles import OWN_FP8_TOKENS
+from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.quant.kernels import quantise_input
 from latentserve.ops.weight import Quantised
 
@@ -52,7 +51,7 @@ def matmul_cases(device: torch.device, rows: int = 7168, columns: int = 16384) -
         x = torch.randn(tokens, columns, device=device).bfloat16()
         rounded, out = quantise_input(x, weights[0]), x.new_empty(tokens, rows)
         name, cost = f"FP8 {tokens} x {rows} x {columns}", (rows * columns, 2 * tokens * rows * columns)
-        if tokens > OWN_MATMUL_TOKENS and library_takes(weights[0]):
+        if tokens > OWN_FP8_TOKENS and library_takes(weights[0]):
             for_library = round_for_library(x, weights[0])
             yield Case(
                 f"{name}, through cuBLAS", [partial(library_product, for_library, each) for each in weights], *cost

@@ -9,9 +9,7 @@ from torch import Tensor
 from benchmarks.timing import Case, report
 from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.sparse.attention import Selection, sparse_attention
-from latentserve.ops.sparse.indexer import IndexQueries, index_scores
-from latentserve.ops.sparse.top_k import top_k
+from latentserve.ops.sparse.reference import IndexQueries, Selection, index_scores, sparse_attention, top_k
 from latentserve.protocol.step import Work
 from latentserve.runner.inputs import StepInputs, unpack
 

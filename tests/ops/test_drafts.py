@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from latentserve.ops.kv.units import Units, move_units
-from latentserve.ops.sampling.drafts import Frontier, accept, resume
+from latentserve.ops.sampling.acceptance import Frontier, accept, resume
 from tests.support.kernels import DEVICE
 from tests.support.offline import assert_compiles, every_card
 

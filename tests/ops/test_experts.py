@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from latentserve.ops.moe.experts import Experts, run_experts
-from latentserve.ops.moe.routing import Routing, route
+from latentserve.ops.moe.reference import Experts, Routing, route, run_experts
 from tests.support.kernels import DEVICE, ON_GPU, assert_close, padded, rand, random_weight
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")

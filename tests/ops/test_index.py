@@ -7,16 +7,16 @@ from latentserve.layers.rope import RopeConfig
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.quant.e4m3 import loadable, narrow, widen
 from latentserve.ops.runtime.dispatch import use_kernels
-from latentserve.ops.sparse import indexer as index
-from latentserve.ops.sparse.indexer import (
+from latentserve.ops.sparse import reference as index
+from latentserve.ops.sparse.reference import (
     IndexQueries,
     LayerNorm,
     index_queries,
     index_scores,
     select_rows,
     store_index_keys,
+    visible_entries,
 )
-from latentserve.ops.sparse.top_k import visible_entries
 from tests.support.batches import make_batch, pages_needed
 from tests.support.kernels import DEVICE, ON_GPU, assert_close, padded, rand
 from tests.support.offline import assert_compiles, every_card

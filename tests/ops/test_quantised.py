@@ -10,7 +10,7 @@ from latentserve.ops.gemm.reference import gated_linear, grouped_linear, linear,
 from latentserve.ops.gqa.reference import rotate_and_store
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla.reference import store_and_absorb
-from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.norm.reference import rms_norm
 from latentserve.ops.quant.reference import quantise_input
 from tests.support.batches import make_batch

@@ -1,5 +1,9 @@
 """The kernel policy, the two launch paths, and the way back from a Hopper kernel that does not build."""
 
+import importlib
+import inspect
+import pkgutil
+import subprocess
 import sys
 from contextvars import Context
 from unittest import mock
@@ -7,11 +11,13 @@ from unittest import mock
 import pytest
 import torch
 
+from latentserve import ops
 from latentserve.errors import ConfigError
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla.reference import mla_decode, mla_prefill
 from latentserve.ops.norm.reference import Norm, rms_norm
-from latentserve.ops.sparse.attention import Selection, sparse_attention
+from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.sparse.reference import Selection, sparse_attention
 from latentserve.ops.weight import Weight
 from tests.support.batches import make_batch
 from tests.support.offline import assert_compiles
@@ -21,6 +27,24 @@ pytest.importorskip("triton")
 
 def empty(*shape):
     return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def operations():
+    names = [module.name for module in pkgutil.walk_packages(ops.__path__, "latentserve.ops.")]
+    modules = [importlib.import_module(name) for name in names if "hopper" not in name]
+    return {each for module in modules for each in vars(module).values() if isinstance(each, Operation)}
+
+
+def test_every_kernel_has_its_references_name_and_signature():
+    assert mla_decode in operations()
+    for each in operations():
+        assert each.kernel is not each and each.kernel.__name__ == each.reference.__name__
+        assert inspect.signature(each.kernel) == inspect.signature(each.reference)
+
+
+def test_references_do_not_import_triton():
+    imports = ", ".join({each.reference.__module__ for each in operations()})
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['triton'] = None; import {imports}"], check=True)
 
 
 def test_the_pdl_switch_is_read_at_each_start(monkeypatch):
@@ -68,10 +92,10 @@ def broken_hopper_kernels():
     from latentserve.ops.sparse import attention_kernels
 
     assert not [name for name in sys.modules if name.startswith("latentserve") and "hopper" in name]
-    from latentserve.ops.mla import hopper_loop, prefill_hopper
+    from latentserve.ops.mla import decode_hopper, prefill_hopper
 
-    prefill_hopper.tma_load = hopper_loop.barrier  # these two do not compile
-    hopper_loop._async_load = hopper_loop.barrier
+    prefill_hopper.tma_load = decode_hopper.barrier  # these two do not compile
+    decode_hopper._async_load = decode_hopper.barrier
     sys.modules["latentserve.ops.sparse.attention_hopper"] = None  # and this one does not import
     with torch.device("cpu"):
         batch = make_batch([(70, 1), (0, 40)], "cpu")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks import sparse_kernels
-from latentserve.ops.sparse.attention import Selection, sparse_attention
+from latentserve.ops.sparse.reference import Selection, sparse_attention
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
 from tests.support.offline import assert_compiles, every_card
 from tests.support.sparse import any_card, listed, random_cache  # noqa: F401

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from latentserve.ops.sparse.attention import Selection
-from latentserve.ops.sparse.top_k import top_k
+from latentserve.ops.sparse.reference import Selection, top_k
 from tests.support.batches import make_batch
 from tests.support.kernels import DEVICE, ON_GPU
 from tests.support.sparse import listed

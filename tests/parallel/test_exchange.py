@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.weight import Weight
 from latentserve.parallel.layout import Layout
 from tests.support.ranks import Meetings, Threads

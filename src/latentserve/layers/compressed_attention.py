@@ -25,8 +25,7 @@ from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.rope.reference import Rope
-from latentserve.ops.sparse.attention import Selection, Source, sparse_attention
-from latentserve.ops.sparse.indexer import index_queries, select_rows
+from latentserve.ops.sparse.reference import Selection, Source, index_queries, select_rows, sparse_attention
 
 # At this ratio entries overlap, and an indexer picks among them. At the other, a token sees them all.
 INDEXED_RATIO, DENSE_RATIO = 4, 128

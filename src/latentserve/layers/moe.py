@@ -12,8 +12,7 @@ from latentserve.layers.mlp import MLP, USUAL_NAMES, ProjectionNames
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import linear
-from latentserve.ops.moe.experts import Experts, run_experts
-from latentserve.ops.moe.routing import Routing, route
+from latentserve.ops.moe.reference import Experts, Routing, route, run_experts
 from latentserve.ops.norm.reference import Norm
 
 

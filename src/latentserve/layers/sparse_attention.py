@@ -16,8 +16,14 @@ from latentserve.ops.batch import SCRATCH_BYTES, Batch
 from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.sparse.attention import Selection, sparse_attention
-from latentserve.ops.sparse.indexer import LayerNorm, index_queries, select_rows, store_index_keys
+from latentserve.ops.sparse.reference import (
+    LayerNorm,
+    Selection,
+    index_queries,
+    select_rows,
+    sparse_attention,
+    store_index_keys,
+)
 
 KEY_NORM_EPS = 1e-6
 

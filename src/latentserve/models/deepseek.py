@@ -15,7 +15,7 @@ from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import linear
-from latentserve.ops.moe.routing import Routing
+from latentserve.ops.moe.reference import Routing
 from latentserve.ops.norm.reference import Norm, rms_norm
 
 

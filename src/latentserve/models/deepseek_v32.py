@@ -8,7 +8,7 @@ from latentserve.models import deepseek
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.sparse.top_k import MOST_SELECTED
+from latentserve.ops.sparse.reference import MOST_SELECTED
 
 
 @dataclass(frozen=True)

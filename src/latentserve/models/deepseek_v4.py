@@ -27,7 +27,7 @@ from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import linear
 from latentserve.ops.mhc.reference import SHARES, STREAMS, StreamMixer, read_streams
-from latentserve.ops.moe.routing import Routing
+from latentserve.ops.moe.reference import Routing
 
 _COMPRESSED_KINDS = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": DENSE_RATIO}
 _RATIO_OF_KIND = {"sliding_attention": 0, **_COMPRESSED_KINDS}

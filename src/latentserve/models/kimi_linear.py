@@ -12,7 +12,7 @@ from latentserve.models.decoder import Architecture, Sizes
 from latentserve.models.deepseek import check_routing, read_dense_layers, read_mla
 from latentserve.models.raw_config import RawConfig
 from latentserve.ops.kda.reference import TAPS
-from latentserve.ops.moe.routing import Routing
+from latentserve.ops.moe.reference import Routing
 
 _HEAD_DIMS = (16, 32, 64, 128)
 # transformers saves a dense layer under the experts' prefix.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.ops.moe.experts import Experts, run_experts
+from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.parallel.group import Group
 
 # What arrives can be many times a step's tokens. It is computed in chunks of about this many, to bound the scratch.

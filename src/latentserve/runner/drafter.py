@@ -9,7 +9,7 @@ from latentserve.cache.tensors import Cache
 from latentserve.models.drafters import Drafter
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.ops.sampling.drafts import Frontier
+from latentserve.ops.sampling.acceptance import Frontier
 from latentserve.ops.sampling.reference import SamplerState, sample_tokens
 from latentserve.protocol.step import LAST_SAMPLED, Work
 from latentserve.runner.graphs import Graph, LoadedStep, capture, load

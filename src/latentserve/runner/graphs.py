@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.ops.sampling.drafts import Frontier, resume
+from latentserve.ops.sampling.acceptance import Frontier, resume
 from latentserve.runner.inputs import SampleRows, Shape, StepInputs
 
 _MOST_TOKENS = 1024

@@ -17,7 +17,7 @@ from latentserve.models.drafters import Drafter
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device, use_kernels
-from latentserve.ops.sampling.drafts import Frontier, accept
+from latentserve.ops.sampling.acceptance import Frontier, accept
 from latentserve.protocol.step import MOST_VERIFIED, Capacity, Masks, Plan, Work
 from latentserve.runner.drafter import Proposer, Verified
 from latentserve.runner.graphs import Graph, LoadedStep, capture, graph_shapes, load, padding

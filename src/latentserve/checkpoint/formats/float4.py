@@ -46,7 +46,7 @@ if find_spec("triton"):  # the references do without it
     import triton
     import triton.language as tl
 
-    from latentserve.ops.quant.scaling import join_planes, load_run, load_scales, nibble_planes, scale_groups
+    from latentserve.ops.gemm.weight_loads import join_planes, load_run, load_scales, nibble_planes, scale_groups
     from latentserve.ops.runtime.policy import ON_GPU
 
     # An integer product copies a nibble to the sign's place and to where exponent and mantissa meet. Masked, that is

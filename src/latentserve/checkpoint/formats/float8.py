@@ -29,7 +29,7 @@ class Float8(Format):
         return values.float()
 
     def tile_loader(self) -> Any:
-        from latentserve.ops.quant.scaling import load_bytes
+        from latentserve.ops.gemm.weight_loads import load_bytes
 
         return load_bytes
 

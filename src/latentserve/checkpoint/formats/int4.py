@@ -38,7 +38,7 @@ if find_spec("triton"):  # the references do without it
     import triton
     import triton.language as tl
 
-    from latentserve.ops.quant.scaling import join_planes, load_run, load_scales, nibble_planes, scale_groups
+    from latentserve.ops.gemm.weight_loads import join_planes, load_run, load_scales, nibble_planes, scale_groups
     from latentserve.ops.runtime.policy import ON_GPU
 
     # Put into the mantissa of 128, a nibble reads as 128 plus itself. Then 136 is taken off, for two values at once.

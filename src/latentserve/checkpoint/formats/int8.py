@@ -23,7 +23,7 @@ class Int8(Format):
         return values.float()
 
     def tile_loader(self) -> Any:
-        from latentserve.ops.quant.scaling import load_bytes
+        from latentserve.ops.gemm.weight_loads import load_bytes
 
         return load_bytes
 

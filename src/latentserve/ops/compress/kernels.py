@@ -14,7 +14,7 @@ from latentserve.ops.kv.rows_kernels import as_bytes, store_parts
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.sparse.attention import Selection
+from latentserve.ops.sparse.reference import Selection
 
 POOLED_AT_ONCE = 16  # tokens
 LISTED_AT_ONCE = 1024  # entries

@@ -11,8 +11,8 @@ from latentserve.ops.compress.window import keep_decode_rows, rotate_end
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.reference import Norm, rms_norm
 from latentserve.ops.rope.reference import Rope
-from latentserve.ops.runtime.dispatch import Operation
-from latentserve.ops.sparse.attention import Selection
+from latentserve.ops.runtime.dispatch import operation
+from latentserve.ops.sparse.reference import Selection
 
 
 class Pooling(NamedTuple):
@@ -39,7 +39,7 @@ class Pooling(NamedTuple):
         return self.gate_bias.shape[1] // self.width
 
 
-@Operation
+@operation(kernel="latentserve.ops.compress.kernels:compress")
 def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows, batch: Batch) -> None:
     """Cache an entry for each block that this step completes.
 
@@ -57,7 +57,7 @@ def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows,
     keep_decode_rows(ring, inputs, batch)
 
 
-@Operation
+@operation(kernel="latentserve.ops.compress.kernels:select_all_entries")
 def select_all_entries(batch: Batch, ratio: int) -> Selection:
     """For each token, the entries of all blocks that end at or before it. A slot's tokens share one list."""
     most = batch.page_table.shape[1] * batch.page_size // ratio

@@ -12,8 +12,8 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.reference import Norm, rms_norm
 from latentserve.ops.rope.reference import Rope, rotate
-from latentserve.ops.runtime.dispatch import Operation, to_device
-from latentserve.ops.sparse.attention import Selection
+from latentserve.ops.runtime.dispatch import operation, to_device
+from latentserve.ops.sparse.reference import Selection
 from latentserve.protocol.step import DECODE_SPAN
 
 
@@ -34,7 +34,7 @@ def keep_decode_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
     ring[batch.token_slots[real], batch.positions[real] % ring.shape[1]] = rows[real]
 
 
-@Operation
+@operation(kernel="latentserve.ops.compress.window_kernels:prepare_heads")
 def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
     """Normalise and rotate q, [tokens, heads, width], in place and without a weight.
 
@@ -46,13 +46,13 @@ def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, b
     return keys
 
 
-@Operation
+@operation(kernel="latentserve.ops.compress.window_kernels:rotate_back")
 def rotate_back(attended: Tensor, positions: Tensor, rope: Rope) -> None:
     """Values were rotated with their keys. Undo the query's own angle, in place, to leave only the distances."""
     attended.copy_(rotate_end(attended, -positions, rope))
 
 
-@Operation
+@operation(kernel="latentserve.ops.compress.window_kernels:select_ring_rows")
 def select_ring_rows(batch: Batch, window: int, capacity: int) -> Selection:
     """Each short token's window, oldest row first, in a ring that is flattened to [slots * capacity, width]."""
     short = batch.num_decode_tokens

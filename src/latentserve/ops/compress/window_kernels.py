@@ -10,7 +10,7 @@ from latentserve.ops.rope.kernels import within_half_a_turn
 from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.sparse.attention import Selection
+from latentserve.ops.sparse.reference import Selection
 
 # Heads to a program. Few tokens need more programs to fill the card; many are better off sharing their angles.
 FEW_TOKENS = 64

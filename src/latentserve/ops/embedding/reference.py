@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 
 
-@Operation
+@operation(kernel="latentserve.ops.embedding.kernels:locate_tokens")
 def locate_tokens(
     token_ids: Tensor, positions: Tensor, token_slots: Tensor, last_tokens: Tensor, page_table: Tensor, page_size: int
 ) -> tuple[Tensor, Tensor]:
@@ -16,7 +16,7 @@ def locate_tokens(
     return torch.where(token_ids < 0, last_tokens[slots], token_ids), torch.where(token_slots < 0, -1, rows)
 
 
-@Operation
+@operation(kernel="latentserve.ops.embedding.kernels:embed")
 def embed(token_ids: Tensor, table: Tensor, first_id: int = 0) -> Tensor:
     """Rows of a table that starts at `first_id`; zeros for the ids that it does not hold."""
     index = token_ids.long() - first_id

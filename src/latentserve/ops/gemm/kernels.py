@@ -1,19 +1,21 @@
-"""Which product serves a dense layer: `matvec`, `matmul` or cuBLAS."""
+"""Which GEMM serves a dense layer: `matvec`, `matmul` or cuBLAS."""
+
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from latentserve.ops.gemm import format_tiles, tiles
-from latentserve.ops.gemm.cublas_fp8 import library_product, library_takes, round_for_library
+from latentserve.ops.gemm import tiles
 from latentserve.ops.gemm.matmul import matmul
 from latentserve.ops.gemm.matvec import matvec
-from latentserve.ops.norm.kernels import dense_rows
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.quant.kernels import prepare_input, round_grouped, takes_rounded
+from latentserve.ops.quant.kernels import prepare_input, round_grouped, round_into, takes_rounded
 from latentserve.ops.quant.reference import QuantisedInput
+from latentserve.ops.runtime.launch import cdiv, dense_rows
+from latentserve.ops.runtime.policy import policy
 from latentserve.ops.weight import Quantised, Weight
 
-_OWN_FLOAT32_TOKENS = 512  # beyond, cuBLAS also takes the unquantised products with float32 results
+_SCALE_RUN = 4  # cuBLAS wants this to divide the tokens, and the scales of a weight's row
 
 
 def linear(
@@ -27,24 +29,20 @@ def linear(
 ) -> Tensor:
     x, tokens = dense_rows(x), x.shape[0]
     residual = None if residual is None else dense_rows(residual)
-    if tokens > format_tiles.OWN_MATMUL_TOKENS and (out_dtype or x.dtype) == torch.bfloat16 and library_takes(weight):
+    if tokens > tiles.OWN_FP8_TOKENS and (out_dtype or x.dtype) == torch.bfloat16 and library_takes(weight):
         product = library_product(round_for_library(x, weight, norm, normed), weight)[:tokens]
         return product if residual is None else product.add_(residual)
     out = x.new_empty(tokens, weight.rows, dtype=out_dtype)
-    if format_tiles.takes_vectors(weight, tokens):
+    if tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, normed=normed, residual=residual)
     inputs = prepare_input(x, weight, norm, normed)
-    if isinstance(inputs, Tensor) and tokens > tiles.OWN_MATMUL_TOKENS and weight.values.dtype == x.dtype == out.dtype:
-        if residual is None:
-            return torch.mm(inputs, weight.values.T, out=out)
-        return torch.addmm(residual, inputs, weight.values.T, out=out)
-    if (
-        isinstance(inputs, Tensor)
-        and tokens > _OWN_FLOAT32_TOKENS
-        and weight.values.dtype == x.dtype
-        and residual is None
-    ):
-        return torch.mm(inputs, weight.values.T, out_dtype=out.dtype, out=out)
+    if isinstance(inputs, Tensor) and weight.values.dtype == x.dtype:
+        if tokens > tiles.OWN_TOKENS and out.dtype == x.dtype:
+            if residual is None:
+                return torch.mm(inputs, weight.values.T, out=out)
+            return torch.addmm(residual, inputs, weight.values.T, out=out)
+        if tokens > tiles.OWN_FLOAT32_TOKENS and residual is None:
+            return torch.mm(inputs, weight.values.T, out_dtype=out.dtype, out=out)
     return multiply(inputs, weight, out, residual)
 
 
@@ -68,7 +66,7 @@ def long_linear(x: Tensor, weight: Weight) -> Tensor:
 def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: float | None = None) -> Tensor:
     x, tokens = dense_rows(x), x.shape[0]
     out = x.new_empty(tokens, weight.rows // 2)
-    if format_tiles.takes_vectors(weight, tokens):
+    if tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, gated=True, limit=limit)
     tile = _tile(weight, tokens, weight.rows, takes_rounded(weight))
     matmul(prepare_input(x, weight, norm), weight, out, tile, gated=True, limit=limit)
@@ -79,21 +77,40 @@ def grouped_linear(x: Tensor, weight: Weight, *, skip: int = 0, out: Tensor | No
     x, (tokens, groups, _) = dense_rows(x), x.shape
     outputs = weight.rows // groups - skip
     out = x.new_empty(tokens, groups, outputs) if out is None else out
-    if format_tiles.takes_vectors(weight, tokens):
+    if tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight))
     # Rows are skipped by attention's absorbed form, whose input is not the one that the weight was quantised for.
     inputs = round_grouped(x, weight) if not skip and takes_rounded(weight) else x
     tile = _tile(weight, tokens, groups * outputs, rounded=isinstance(inputs, QuantisedInput))
-    matmul(inputs, weight, out, tile._replace(rows=min(tile.rows, 128)))
+    matmul(inputs, weight, out, tile._replace(n=min(tile.n, 128)))
     return out
 
 
 def _vector_tile(weight: Weight) -> tiles.VectorTile:
-    if isinstance(weight, Quantised):
-        return format_tiles.VECTOR.narrow if weight.columns <= 1024 else format_tiles.VECTOR.wide
-    return tiles.VECTOR_NARROW if weight.columns <= 1024 else tiles.pick(tiles.VECTOR, weight.rows)
+    tables = tiles.vector_tiles(weight)
+    return tables.narrow if weight.columns <= 1024 else tiles.pick(tables.wide, weight.rows)
 
 
 def _tile(weight: Weight, tokens: float, rows: int, rounded: bool) -> tiles.Tile:
-    tables = format_tiles.matrix_tiles(weight, rounded)
+    tables = tiles.matrix_tiles(weight, rounded)
     return tiles.pick(tables.dense_few_rows if rows <= tiles.FEW_ROWS else tables.dense, tokens)
+
+
+def library_takes(weight: Weight) -> TypeGuard[Quantised]:
+    """cuBLAS has DeepSeek's FP8 block scaling on Hopper, from CUDA 12.9 on."""
+    if not (policy().cublas_fp8 and takes_rounded(weight)):
+        return False
+    return weight.block == (128, 128) and weight.columns % (128 * _SCALE_RUN) == 0 and weight.rows % 16 == 0
+
+
+def round_for_library(
+    x: Tensor, weight: Quantised, norm: Norm | None = None, normed: Tensor | None = None
+) -> QuantisedInput:
+    """With up to three unwritten tokens at the end, and the scales of each column group side by side."""
+    tokens = cdiv(x.shape[0], _SCALE_RUN) * _SCALE_RUN
+    scales = weight.scales.new_empty(weight.scales.shape[1], tokens).T
+    return round_into(QuantisedInput(weight.values.new_empty(tokens, weight.columns), scales), x, weight, norm, normed)
+
+
+def library_product(x: QuantisedInput, weight: Quantised) -> Tensor:
+    return torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales.T, out_dtype=torch.bfloat16)

@@ -9,12 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.gemm.inner_loops import sum_expanded, sum_float8, sum_int8
-from latentserve.ops.gemm.tiles import Tile, fit
+from latentserve.ops.gemm.tiles import Tile
 from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, swiglu, weight_arguments
 from latentserve.ops.quant.kernels import round_groups
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.runtime.policy import policy
 from latentserve.ops.weight import Quantised, Weight
 
 _PREFETCH_BYTES = 24 << 20  # what L2 keeps until it is used
@@ -155,12 +156,12 @@ def matmul(
     tokens, outputs = out.shape[0], out.shape[-1]
     groups = out.shape[1] if out.dim() == 3 else 1
     tile = _fitted(tile, x, weight)
-    blocks = cdiv(outputs * (1 + gated), tile.rows)
+    blocks = cdiv(outputs * (1 + gated), tile.n)
     if assignment is None:
-        runs, grid = groups, (cdiv(tokens, tile.tokens) * blocks, groups)
+        runs, grid = groups, (cdiv(tokens, tile.m) * blocks, groups)
     else:
         runs, pairs = assignment.counts.shape[0], tokens * groups
-        grid = ((min(runs, pairs) + pairs // tile.tokens) * blocks, 1)
+        grid = ((min(runs, pairs) + pairs // tile.m) * blocks, 1)
     launch(
         _matmul,
         grid,
@@ -175,11 +176,11 @@ def matmul(
         OUTPUTS=outputs,
         GATED=gated,
         LIMIT=limit,
-        TOKENS=tile.tokens,
-        ROWS=tile.rows,
-        DEPTH=tile.depth,
+        TOKENS=tile.m,
+        ROWS=tile.n,
+        DEPTH=tile.k,
         SWAP=tile.swap,
-        PREFETCH=tile.tokens <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
+        PREFETCH=tile.m <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
         UP_SCALES=None if x_scales is None else _up_scales(weight, tile, runs, outputs, gated),
         POWER_OF_TWO=isinstance(weight, Quantised) and weight.encoding.activations == "power_of_two",
         num_warps=tile.warps,
@@ -191,14 +192,15 @@ def matmul(
 def _fitted(tile: Tile, x: Tensor, weight: Weight) -> Tile:
     """The tile, cut down to the weight and to the card's shared memory."""
     column_bytes = (
-        tile.tokens * x.element_size()
-        + tile.rows * weight.values.stride(0) * weight.values.element_size() / weight.columns
+        tile.m * x.element_size() + tile.n * weight.values.stride(0) * weight.values.element_size() / weight.columns
     )
-    tile = tile._replace(depth=min(tile.depth, power_of_two(weight.columns)))
-    tile = fit(tile, ceil(column_bytes / (tile.tokens + tile.rows)))
+    tile = tile._replace(k=min(tile.k, power_of_two(weight.columns)))
+    element_bytes = ceil(column_bytes / (tile.m + tile.n))
+    while (tile.m + tile.n) * tile.k * element_bytes * tile.stages > policy().shared_memory:
+        tile = tile._replace(stages=tile.stages - 1) if tile.stages > 3 else tile._replace(k=tile.k // 2)
     if isinstance(weight, Quantised) and x.dtype == torch.float8_e4m3fn:
-        return tile._replace(depth=max(tile.depth, weight.block[1]))
-    return tile._replace(depth=max(tile.depth, 32))
+        return tile._replace(k=max(tile.k, weight.block[1]))
+    return tile._replace(k=max(tile.k, 32))
 
 
 def _up_scales(weight: Weight, tile: Tile, runs: int, outputs: int, gated: bool) -> int | None:
@@ -206,6 +208,6 @@ def _up_scales(weight: Weight, tile: Tile, runs: int, outputs: int, gated: bool)
     if tile.swap or not isinstance(weight, Quantised):
         return None
     height = weight.block[0]
-    if height % (tile.rows // (1 + gated)) or ((gated or runs > 1) and outputs % height):
+    if height % (tile.n // (1 + gated)) or ((gated or runs > 1) and outputs % height):
         return None
     return gated * outputs // height * weight.scales.shape[1]

@@ -45,7 +45,7 @@ def _load_row(x: tl.tensor, start: tl.tensor, end: tl.tensor, DEPTH: tl.constexp
 def _spread(tile: VectorTile, weight: Weight) -> dict[str, int]:
     """How a row's columns are dealt to threads, each of which loads 16 bytes at a time."""
     span = max(16 * weight.columns // (weight.values.shape[1] * weight.values.element_size()), 8)
-    depth = max(min(tile.depth, power_of_two(weight.columns)), 32)
+    depth = max(min(tile.k, power_of_two(weight.columns)), 32)
     # With more threads than spans, quantised tiles would cross shared memory to meet their inputs.
     warps = tile.warps if span == 8 else max(min(tile.warps, depth // span // 32), 1)
     return {"DEPTH": depth, "SPAN": span, "num_warps": warps}
@@ -156,7 +156,7 @@ def matvec(
     """
     tokens, outputs = out.shape[0], out.shape[-1]
     groups = out.shape[1] if out.dim() == 3 else 1
-    runs, rows, whole_row = experts or groups, max(tile.rows, 1 + gated), power_of_two(weight.columns)
+    runs, rows, whole_row = experts or groups, max(tile.n, 1 + gated), power_of_two(weight.columns)
     blocks = cdiv(outputs * (1 + gated), rows) + (normed is not None)
     launch(
         _matvec,
@@ -232,12 +232,12 @@ def sum_experts(
     tokens, outputs = out.shape
     launch(
         _sum_experts,
-        (cdiv(outputs, tile.rows) * tokens,),
+        (cdiv(outputs, tile.n) * tokens,),
         *(x, ids, weights, residual, 0 if residual is None else residual.stride(0), out, tokens),
         **weight_arguments(down),
         CHOICES=ids.shape[1],
         OUTPUTS=outputs,
-        ROWS=tile.rows,
+        ROWS=tile.n,
         **_spread(tile, down),
         PREFETCH=min(tile.prefetch, ids.shape[1]),
         pdl=True,

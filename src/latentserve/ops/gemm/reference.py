@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.ops.norm.reference import Norm, rms_norm
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.weight import Weight
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -27,7 +27,7 @@ def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
     return (functional.silu(gate) * up).to(gate_up.dtype)
 
 
-@Operation
+@operation(kernel="latentserve.ops.gemm.kernels:linear")
 def linear(
     x: Tensor,
     weight: Weight,
@@ -45,13 +45,13 @@ def linear(
     return out if residual is None else out + residual
 
 
-@Operation
+@operation(kernel="latentserve.ops.gemm.kernels:gated_linear")
 def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: float | None = None) -> Tensor:
     """SwiGLU, for a weight that stacks the gate's rows on those of `up`: [tokens, rows / 2]."""
     return swiglu(linear.reference(x, weight, norm=norm), limit)
 
 
-@Operation
+@operation(kernel="latentserve.ops.gemm.kernels:grouped_linear")
 def grouped_linear(x: Tensor, weight: Weight, *, skip: int = 0, out: Tensor | None = None) -> Tensor:
     """Multiply each group of x, [tokens, groups, columns], by its own run of rows, less the first `skip` of the run.
 

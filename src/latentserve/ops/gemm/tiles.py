@@ -1,103 +1,111 @@
-"""Tile sizes, tuned offline on an H100 and an H200. Other cards take the same, cut down to their shared memory."""
+"""The GEMMs' tile sizes for each kind of weight, tuned offline on an H100 and an H200.
+
+Other GPUs take the same, cut down to their shared memory. M counts tokens, N the weight's rows and K its columns.
+"""
 
 from typing import NamedTuple, TypeVar
 
-from latentserve.ops.runtime.policy import policy
+import torch
+
+from latentserve.ops.weight import Quantised, Weight
 
 T = TypeVar("T")
 Table = list[tuple[float, T]]  # (limit, choice): the first entry whose limit is not exceeded applies
 ANY = float("inf")
 
+MATVEC_TOKENS = 2  # up to here a GEMM is a stream of weights with no use for tensor cores
+# With more tokens, cuBLAS takes the dense GEMMs that it can: unquantised, those with float32 results, and FP8.
+OWN_TOKENS, OWN_FLOAT32_TOKENS, OWN_FP8_TOKENS = 16, 512, 512
+FEW_ROWS = 4096  # a weight with no more cannot fill the GPU with large tiles
+
 
 class VectorTile(NamedTuple):
-    rows: int  # of the weight
-    depth: int  # columns at a time
+    n: int
+    k: int
     warps: int
     prefetch: int = 1  # how many of a program's experts (or whether its one matrix) to fetch ahead into L2
 
 
 class Tile(NamedTuple):
-    tokens: int
-    rows: int  # of the weight, gate and up together
-    depth: int
+    m: int
+    n: int  # gate and up together
+    k: int
     warps: int
     stages: int
-    swap: bool = False  # make the weight the left operand, so that few tokens can still use Hopper's wide products
+    swap: bool = False  # make the weight the left operand, so that few tokens can still use wgmma
 
 
-class AttentionTile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    programs: int = 1  # absorbed form: how many should share a multiprocessor
-    take_turns: bool = False  # Hopper's expanded form: one warp group multiplies while the other exponentiates
+class VectorTiles(NamedTuple):
+    wide: Table[VectorTile]  # by the weight's rows
+    narrow: VectorTile  # for 1024 columns or fewer
+    expert_up: VectorTile
+    expert_down: VectorTile
 
 
-class MergeTile(NamedTuple):
-    pieces: int
-    columns: int
-    warps: int
-    eager: bool = False  # let the next kernels start at once, although the merge's loads then queue behind theirs
+class MatrixTiles(NamedTuple):
+    dense_few_rows: Table[Tile]  # by the number of tokens
+    dense: Table[Tile]
+    expert_up: Table[Tile]  # by the mean number of tokens that an expert gets
+    expert_down: Table[Tile]
 
 
-VECTOR_TOKENS = 2  # up to here a product is a stream of weights with no use for tensor cores
-OWN_MATMUL_TOKENS = 16  # beyond, cuBLAS takes the unquantised dense products
+PLAIN_VECTORS = VectorTiles(
+    wide=[(512, VectorTile(1, 2048, 8)), (ANY, VectorTile(8, 2048, 4))],
+    narrow=VectorTile(4, 512, 2),
+    expert_up=VectorTile(4, 2048, 4),
+    expert_down=VectorTile(2, 2048, 4, prefetch=2),
+)
+QUANTISED_VECTORS = VectorTiles(
+    wide=[(ANY, VectorTile(8, 2048, 4))],
+    narrow=VectorTile(4, 512, 1),
+    expert_up=VectorTile(4, 512, 1),
+    expert_down=VectorTile(2, 2048, 2, prefetch=2),
+)
 
-# By the number of weight rows.
-VECTOR: Table[VectorTile] = [(512, VectorTile(1, 2048, 8)), (ANY, VectorTile(8, 2048, 4))]
-VECTOR_NARROW = VectorTile(4, 512, 2)  # for 1024 columns or fewer
-EXPERT_UP_VECTOR = VectorTile(4, 2048, 4)
-EXPERT_DOWN_VECTOR = VectorTile(2, 2048, 4, prefetch=2)
+PLAIN = MatrixTiles(
+    dense_few_rows=[(256, Tile(16, 64, 256, 4, 4, swap=True)), (ANY, Tile(64, 64, 64, 4, 4))],
+    dense=[(16, Tile(16, 64, 128, 4, 4)), (64, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 256, 64, 8, 3))],
+    expert_up=[(8, Tile(16, 64, 128, 4, 5, True)), (64, Tile(64, 128, 64, 4, 4)), (ANY, Tile(128, 256, 64, 8, 4))],
+    expert_down=[(8, Tile(16, 64, 64, 4, 5, True)), (64, Tile(64, 128, 64, 4, 3)), (ANY, Tile(128, 256, 64, 8, 3))],
+)
 
-# By the number of tokens. The first table is for weights with too few rows to fill the card with larger tiles.
-DENSE_FEW_ROWS: Table[Tile] = [(256, Tile(16, 64, 256, 4, 4, swap=True)), (ANY, Tile(64, 64, 64, 4, 4))]
-DENSE: Table[Tile] = [(16, Tile(16, 64, 128, 4, 4)), (64, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 256, 64, 8, 3))]
-FEW_ROWS = 4096
+# With 256 rows, the experts' first GEMM also quantises its output for the second.
+_FEW_TOKENS, _LARGE = (8, Tile(16, 64, 128, 4, 4, swap=True)), (ANY, Tile(128, 128, 128, 8, 4))
+FLOAT8 = MatrixTiles(
+    dense_few_rows=[(64, Tile(16, 64, 256, 4, 5, swap=True)), (512, Tile(64, 64, 256, 4, 4)), _LARGE],
+    dense=[(16, Tile(16, 64, 512, 4, 4, swap=True)), (128, Tile(64, 64, 256, 4, 4)), _LARGE],
+    expert_up=[_FEW_TOKENS, (ANY, Tile(64, 256, 128, 8, 4))],
+    expert_down=[_FEW_TOKENS, (ANY, Tile(64, 128, 128, 4, 3))],
+)
 
-# By the mean number of tokens that an expert gets.
-EXPERT_UP: Table[Tile] = [
-    (8, Tile(16, 64, 128, 4, 5, swap=True)),
-    (64, Tile(64, 128, 64, 4, 4)),
-    (ANY, Tile(128, 256, 64, 8, 4)),
-]
-EXPERT_DOWN: Table[Tile] = [
-    (8, Tile(16, 64, 64, 4, 5, swap=True)),
-    (64, Tile(64, 128, 64, 4, 3)),
-    (ANY, Tile(128, 256, 64, 8, 3)),
-]
+# With no second accumulator to keep, tiles can be twice as large.
+_INT8_EXPERTS: Table[Tile] = [_FEW_TOKENS, (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 256, 128, 8, 4))]
+INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=_INT8_EXPERTS)
 
-# By the number of heads.
-ABSORBED: Table[AttentionTile] = [
-    (16, AttentionTile(16, 64, 8, 5)),
-    (32, AttentionTile(32, 64, 8, 5)),
-    (ANY, AttentionTile(64, 64, 8, 3)),
-]
-# By the number of tokens.
-MERGE: Table[MergeTile] = [
-    (2, MergeTile(128, 64, 4, eager=True)),
-    (32, MergeTile(32, 128, 2)),
-    (ANY, MergeTile(4, 512, 2)),
-]
-EXPANDED = AttentionTile(64, 32, 4, 2)
-# By the width of a value.
-EXPANDED_HOPPER: Table[AttentionTile] = [
-    (128, AttentionTile(128, 128, 4, 2, take_turns=True)),
-    (ANY, AttentionTile(128, 64, 4, 2)),
-]
-
-
-def hopper_decode_takes(heads: int, latent_dim: int, rope_dim: int) -> bool:
-    """The shapes that `hopper_loop` is written for."""
-    return heads % 64 == 0 and latent_dim == 512 and rope_dim in (0, 64)
+# The weight is dequantised in registers, from where wgmma takes only its left operand.
+_SHORT, _MIDDLE, _LONG = Tile(16, 64, 256, 4, 4, True), Tile(64, 64, 128, 4, 4, True), Tile(128, 128, 64, 8, 4, True)
+WEIGHT_ONLY = MatrixTiles(
+    dense_few_rows=[(128, _SHORT), (512, _MIDDLE), (ANY, _LONG)],
+    dense=[(16, _SHORT), (128, _MIDDLE), (ANY, _LONG)],
+    expert_up=[(8, _SHORT), (64, _MIDDLE), (ANY, _LONG)],
+    expert_down=[(8, _SHORT), (64, _MIDDLE), (ANY, _LONG)],
+)
 
 
 def pick(table: Table[T], amount: float) -> T:
     return next(choice for limit, choice in table if amount <= limit)
 
 
-def fit(tile: Tile, element_bytes: int) -> Tile:
-    """The tile, with as many stages and columns as the card's shared memory holds."""
-    while (tile.tokens + tile.rows) * tile.depth * element_bytes * tile.stages > policy().shared_memory:
-        tile = tile._replace(stages=tile.stages - 1) if tile.stages > 3 else tile._replace(depth=tile.depth // 2)
-    return tile
+def takes_vectors(weight: Weight, tokens: int) -> bool:
+    """Whether `matvec` is the faster. Four-bit weights bring more values a second than it can multiply."""
+    return tokens <= MATVEC_TOKENS and weight.values.shape[1] == weight.columns
+
+
+def vector_tiles(weight: Weight) -> VectorTiles:
+    return QUANTISED_VECTORS if isinstance(weight, Quantised) else PLAIN_VECTORS
+
+
+def matrix_tiles(weight: Weight, quantised_input: bool) -> MatrixTiles:
+    if quantised_input:
+        return INT8 if weight.values.dtype == torch.int8 else FLOAT8
+    return WEIGHT_ONLY if isinstance(weight, Quantised) else PLAIN

@@ -7,10 +7,9 @@ from torch import Tensor
 from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled, store_parts
-from latentserve.ops.norm.kernels import dense_rows
 from latentserve.ops.rope.kernels import load_rotated, rope_arguments, rotate_in_place, turn
 from latentserve.ops.rope.reference import Rope
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.protocol.step import DECODE_SPAN

@@ -7,10 +7,10 @@ from torch.nn import functional
 from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.rope.reference import Rope, rotate
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 
 
-@Operation
+@operation(kernel="latentserve.ops.gqa.kernels:rotate_and_store")
 def rotate_and_store(qkv: Tensor, heads: int, rope: Rope, cache: CacheRows, batch: Batch) -> None:
     """Rotate the queries in place, and cache keys and values. qkv: [tokens, heads + 2 * kv heads, width]."""
     rotated = (qkv.shape[1] + heads) // 2
@@ -18,7 +18,7 @@ def rotate_and_store(qkv: Tensor, heads: int, rope: Rope, cache: CacheRows, batc
     cache.write(batch.cache_rows, list(qkv[:, heads:].unbind(1)))
 
 
-@Operation
+@operation(kernel="latentserve.ops.gqa.kernels:gqa_attention")
 def gqa_attention(q: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
     """q: [tokens, heads, width]. Padding gives zeros."""
     width = q.shape[-1]

@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from latentserve.ops.batch import Batch, Span
 from latentserve.ops.norm.reference import Norm, rms_norm
-from latentserve.ops.runtime.dispatch import Operation, to_device
+from latentserve.ops.runtime.dispatch import operation, to_device
 
 TAPS = 4  # of the convolutions
 LENGTH_EPS = 1e-6  # added to the squared length of queries and keys
@@ -54,7 +54,7 @@ class KDACache(NamedTuple):
         return self.updates.shape[1]
 
 
-@Operation
+@operation(kernel="latentserve.ops.kda.recurrent:kda_recurrent")
 def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
     """Fill the decode spans' rows of out, [tokens, heads, width], which is contiguous. Padding gives zeros."""
     out[: batch.num_decode_tokens] = 0
@@ -62,7 +62,7 @@ def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch
         out[span.rows] = _run_span(inputs, weights, cache, span, max(span.start + 1, span.end - cache.drafts))
 
 
-@Operation
+@operation(kernel="latentserve.ops.kda.chunk:kda_chunk")
 def kda_chunk(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
     """Fill the prefill spans' rows of out. They hold no drafts, and may be of any length."""
     for span in batch.prefill_spans:

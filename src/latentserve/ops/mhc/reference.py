@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 
 STREAMS = 4
 SHARES = STREAMS + STREAMS * STREAMS  # of the block's output in each stream, then of each old stream in each new one
@@ -26,7 +26,7 @@ class StreamMixer(NamedTuple):
         return len(self.base) > STREAMS
 
 
-@Operation
+@operation(kernel="latentserve.ops.mhc.kernels:read_streams")
 def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
     """For streams of [tokens, STREAMS * hidden], a block's input and the float32 shares that `write_streams` takes.
 
@@ -44,7 +44,7 @@ def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
     return x, torch.cat([2 * logits[:, STREAMS : 2 * STREAMS].sigmoid(), carried.flatten(1)], 1)
 
 
-@Operation
+@operation(kernel="latentserve.ops.mhc.kernels:write_streams")
 def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
     """The streams after a block whose result is `output`, [tokens, hidden]."""
     placed, carried = shares[:, :STREAMS], shares[:, STREAMS:].unflatten(1, (STREAMS, STREAMS))

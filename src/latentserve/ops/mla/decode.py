@@ -4,7 +4,7 @@ The step's contexts are cut into pieces of about equal length, enough of them to
 results are then merged. The cuts are made on the device, so that one CUDA graph serves any mix of lengths.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import Batch
-from latentserve.ops.gemm import tiles
+from latentserve.ops.gemm.tiles import pick
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled
-from latentserve.ops.norm.kernels import dense_rows
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.mla import tiles
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import fence, pdl_launch_dependents, pdl_wait, pdl_wait_and_launch, prefetch
 from latentserve.ops.runtime.policy import policy, try_hopper
@@ -187,22 +187,16 @@ def merge(partial: Tensor, log_sums: Tensor, of_token: Tensor) -> Tensor:
     """Weigh each token's pieces, [pieces, heads, rank], by the base-2 logarithms of their softmax denominators."""
     tokens, (_, heads, rank) = of_token.shape[0], partial.shape
     out = partial.new_empty(tokens, heads, rank)
-    pieces, block, warps, eager = tiles.pick(tiles.MERGE, tokens)
+    pieces, block, warps, eager = pick(tiles.MERGE, tokens)
     block = min(block, rank)
     arguments = partial, log_sums, of_token, out, heads, rank, pieces, block, eager
     launch(_merge, (tokens, heads, rank // block), *arguments, num_warps=warps, pdl=True)
     return out
 
 
-def _attend_hopper(*args: Any) -> None:
-    from latentserve.ops.mla.decode_hopper import attend_pieces
-
-    attend_pieces(*args)
-
-
 def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
     q_latent, q_rotary, (_, heads, rank) = q_latent.contiguous(), dense_rows(q_rotary), q_latent.shape
-    tile = tiles.pick(tiles.ABSORBED, heads)
+    tile = pick(tiles.DECODE, heads)
     if not policy().wgmma or cache.scales is not None:
         tile = tiles.AttentionTile(min(max(power_of_two(heads), 16), 32), 32, 4, 2, programs=2)
     head_blocks = cdiv(heads, tile.queries)
@@ -212,7 +206,7 @@ def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batc
     partial, log_sums = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
     suits = tiles.hopper_decode_takes(heads, rank, q_rotary.shape[2]) and cache.scales is None and batch.page_size == 64
     arguments = q_latent, q_rotary, cache, batch, pieces.table, partial, log_sums, scale * LOG2_E.value
-    if suits and try_hopper(_attend_hopper, heads, *arguments):
+    if suits and try_hopper("latentserve.ops.mla.decode_hopper:attend", heads, *arguments):
         return merge(partial, log_sums, pieces.of_token)
     launch(
         _attend,

@@ -8,8 +8,6 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.weight_loads import weight_arguments
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.kv.rows_kernels import as_bytes, store_parts
-from latentserve.ops.mla.decode import mla_decode
-from latentserve.ops.mla.prefill import mla_prefill
 from latentserve.ops.norm.kernels import normalise
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.rope.kernels import load_rotated, rope_arguments, rotate_in_place, turn
@@ -17,8 +15,6 @@ from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.weight import Weight
-
-__all__ = ["mla_decode", "mla_prefill", "store_and_absorb"]
 
 
 @triton.jit(do_not_specialize=["tokens", "absorb"])

@@ -4,7 +4,6 @@ The contexts are gathered from the cache and expanded in passes of bounded size.
 passes carries its result and log-sum-exp from each to the next.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,19 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
-from latentserve.ops.gemm import tiles
 from latentserve.ops.gemm.kernels import long_linear
+from latentserve.ops.gemm.tiles import pick
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled
-from latentserve.ops.norm.kernels import dense_rows
+from latentserve.ops.mla import tiles
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
-from latentserve.ops.runtime.policy import try_hopper
+from latentserve.ops.runtime.policy import policy, try_hopper
 from latentserve.ops.weight import Weight
 
 # Gathered contexts are padded with zeros to a multiple of this, so that keys are loaded without masks.
 _KEY_RUN = 128
+_HOPPER_PASS = "latentserve.ops.mla.prefill_hopper:attend_pass"
 
 
 class Pass(NamedTuple):
@@ -147,16 +147,9 @@ def _attend(
 
 
 def attend_pass(
-    q: Tensor,
-    expanded: Tensor,
-    latents: Tensor,
-    query_blocks: Tensor,
-    scale: float,
-    out: Tensor,
-    log_sums: Tensor,
-    tile: tiles.AttentionTile,
+    q: Tensor, expanded: Tensor, latents: Tensor, scale: float, out: Tensor, log_sums: Tensor, query_blocks: Tensor
 ) -> None:
-    _, heads, value = out.shape
+    (_, heads, value), tile = out.shape, tiles.PREFILL
     nope = expanded.shape[1] // heads - value
     rotary, front = q.shape[2] - nope, max(power_of_two(nope + 1) // 2, 16)
     tail = max(power_of_two(nope - front), 16) if nope > front else 0
@@ -171,42 +164,24 @@ def attend_pass(
 
 
 def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
-    q, rope_dim = dense_rows(q), cache.values.shape[1] - kv_up.columns
-    arguments, dims = (q, kv_up, cache, batch, scale, out), (q.shape[2], rope_dim, out.shape[2])
-    suits = dims in ((192, 64, 128), (256, 64, 256)) and q.stride(1) == q.shape[2] and q.stride(0) % 8 == 0
-    if not (suits and try_hopper(_prefill_hopper, (q.shape[1:], q.stride(0)), *arguments)):
-        _prefill(attend_pass, tiles.EXPANDED, *arguments)
+    q, rank, row_dim = dense_rows(q), kv_up.columns, cache.values.shape[1]
+    hopper = policy().gluon and tiles.hopper_prefill_takes(q, row_dim - rank, out.shape[2])
+    tile = pick(tiles.PREFILL_HOPPER, out.shape[2]) if hopper else tiles.PREFILL
+    runs = cdiv(SCRATCH_BYTES, (kv_up.rows + row_dim) * q.element_size() * _KEY_RUN)
 
+    def passes(queries: int) -> list[Pass]:
+        return batch.once(("passes", runs, queries), lambda: plan_passes(batch.prefill_spans, runs, queries, q.device))
 
-def _prefill_hopper(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
-    from latentserve.ops.mla.prefill_hopper import attend_pass
-
-    _prefill(attend_pass, tiles.pick(tiles.EXPANDED_HOPPER, out.shape[2]), q, kv_up, cache, batch, scale, out)
-
-
-def _prefill(
-    attend: Callable[..., None],
-    tile: tiles.AttentionTile,
-    q: Tensor,
-    kv_up: Weight,
-    cache: CacheRows,
-    batch: Batch,
-    scale: float,
-    out: Tensor,
-) -> None:
-    rank, width = kv_up.columns, cache.values.shape[1]
-    runs_per_pass = cdiv(SCRATCH_BYTES, (kv_up.rows + width) * q.element_size() * _KEY_RUN)
-    key = "passes", runs_per_pass, tile.queries
-    passes = batch.once(key, lambda: plan_passes(batch.prefill_spans, runs_per_pass, tile.queries, q.device))
-    log_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
-    for key_runs, query_blocks in passes:
-        latents = q.new_empty(key_runs.shape[0] * _KEY_RUN, width)
+    lse, variant = q.new_empty(q.shape[:2], dtype=torch.float32), (q.shape[1:], q.stride(0))
+    for index, (key_runs, query_blocks) in enumerate(passes(tile.queries)):
+        latents = q.new_empty(key_runs.shape[0] * _KEY_RUN, row_dim)
         launch(
             _gather,
             (key_runs.shape[0], _KEY_RUN // 16),
             *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
-            *(rank, width - rank, batch.page_size, _KEY_RUN, 16),
+            *(rank, row_dim - rank, batch.page_size, _KEY_RUN, 16),
         )
-        expanded = long_linear(latents[:, :rank], kv_up)
-        attend(q, expanded, latents, query_blocks, scale * LOG2_E.value, out, log_sums, tile)
-        del expanded  # before the next pass allocates its own
+        arguments = q, long_linear(latents[:, :rank], kv_up), latents, scale * LOG2_E.value, out, lse
+        if not (hopper and try_hopper(_HOPPER_PASS, variant, *arguments, query_blocks, tile)):
+            attend_pass(*arguments, passes(tiles.PREFILL.queries)[index].query_blocks)
+        del arguments  # the expanded keys and values, before the next pass allocates its own

@@ -15,8 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from latentserve.ops.gemm.tiles import AttentionTile
-from latentserve.ops.mla.hopper_loop import barrier, tma_load
+from latentserve.ops.mla.decode_hopper import barrier, tma_load
+from latentserve.ops.mla.tiles import AttentionTile
 from latentserve.ops.runtime.launch import launch
 
 ROWS = gl.constexpr(64)  # queries of a warp group
@@ -106,7 +106,7 @@ def _consume(
     scale: gl.tensor,
     HEADS: gl.constexpr,
     Q_STRIDE: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
+    PING_PONG: gl.constexpr,
 ) -> None:
     q, out, log_sums = tensors
     KEYS: gl.constexpr = values[0].shape[1]
@@ -151,12 +151,12 @@ def _consume(
     odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
     for masked in gl.static_range(2):
         for tile in range(clear if masked else 1, tiles if masked else clear):
-            if TAKE_TURNS:
+            if PING_PONG:
                 mbarrier.wait(turns.index(HALF), (tile ^ HALF) & 1)
             pending = _start_scores(queries, keys, tile, SCORES)
             mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
             product = _start_values(odds, values, tile - 1, mean)
-            if TAKE_TURNS:
+            if PING_PONG:
                 mbarrier.arrive(turns.index(1 - HALF))
             scores = warpgroup_mma_wait(1, deps=[pending])
             _release(keys, tile)
@@ -196,7 +196,7 @@ def _attend_expanded_hopper(
     Q_STRIDE: gl.constexpr,
     NOPE: gl.constexpr,
     STAGES: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
+    PING_PONG: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = q.dtype.element_ty
     KEYS: gl.constexpr = value_source.block_type.shape[0]
@@ -213,11 +213,11 @@ def _attend_expanded_hopper(
         [
             (
                 _consume,
-                (gl.constexpr(0), tensors, upper, keys, values, turns, block, scale, HEADS, Q_STRIDE, TAKE_TURNS),
+                (gl.constexpr(0), tensors, upper, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG),
             ),
             (
                 _consume,
-                (gl.constexpr(1), tensors, lower, keys, values, turns, block, scale, HEADS, Q_STRIDE, TAKE_TURNS),
+                (gl.constexpr(1), tensors, lower, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG),
             ),
             (_feed, ((nope_source, rotary_source, value_source), keys, values, block, NOPE)),
         ],
@@ -230,10 +230,10 @@ def attend_pass(
     q: Tensor,
     expanded: Tensor,
     latents: Tensor,
-    query_blocks: Tensor,
     scale: float,
     out: Tensor,
     log_sums: Tensor,
+    query_blocks: Tensor,
     tile: AttentionTile,
 ) -> None:
     """`scale` gives scores to the base 2."""
@@ -243,7 +243,7 @@ def attend_pass(
         _attend_expanded_hopper,
         (query_blocks.shape[0], heads),
         *(q, *(TensorDescriptor.from_tensor(source, [tile.keys, width], _SWIZZLED) for source, width in sources)),
-        *(query_blocks, out, log_sums, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.take_turns),
+        *(query_blocks, out, log_sums, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.ping_pong),
         num_warps=4,
         maxnreg=168,
     )

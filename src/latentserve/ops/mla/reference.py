@@ -11,14 +11,14 @@ from latentserve.ops.batch import Batch, Span
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.reference import Norm, rms_norm
 from latentserve.ops.rope.reference import Rope, rotate
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.weight import Weight
 
 # Queries that a reference scores at once, which bounds its [heads, queries, context] matrix.
 QUERY_BLOCK = 256
 
 
-@Operation
+@operation(kernel="latentserve.ops.mla.kernels:store_and_absorb")
 def store_and_absorb(
     q: Tensor, kv: Tensor, norm: Norm, rope: Rope | None, kv_up: Weight, cache: CacheRows, batch: Batch, absorb: int
 ) -> Tensor:
@@ -34,7 +34,7 @@ def store_and_absorb(
     return torch.einsum("thn,hnr->thr", q[:absorb, :, :nope], key_up).contiguous()
 
 
-@Operation
+@operation(kernel="latentserve.ops.mla.decode:mla_decode")
 def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
     """For the decode spans' tokens, each head's mean latent: [short tokens, heads, rank]. Padding gives zeros."""
     rank = q_latent.shape[-1]
@@ -47,7 +47,7 @@ def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batc
     return out
 
 
-@Operation
+@operation(kernel="latentserve.ops.mla.prefill:mla_prefill")
 def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
     """Fill the prefill spans' rows of out, [tokens, heads, value width]. q and out cover the whole batch."""
     rank, heads = kv_up.columns, q.shape[1]

@@ -5,9 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.moe.routing import Routing
-from latentserve.ops.norm.kernels import dense_rows
-from latentserve.ops.runtime.launch import launch, power_of_two
+from latentserve.ops.moe.reference import Routing
+from latentserve.ops.runtime.launch import dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOWEST_KEY, first_largest, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 

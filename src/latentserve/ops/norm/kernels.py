@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.runtime.launch import launch, power_of_two
+from latentserve.ops.runtime.launch import dense_rows, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
 
@@ -33,11 +33,6 @@ def _rms_norm(
     pdl_wait_and_launch()
     row = normalise(x + token * x_stride, weight, eps, WIDTH, BLOCK)
     tl.store(out + token * out_stride + columns, row, columns < WIDTH)
-
-
-def dense_rows(x: Tensor) -> Tensor:
-    """Kernels take any stride but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def rms_norm(x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:

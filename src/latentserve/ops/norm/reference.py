@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 
 
 class Norm(NamedTuple):
@@ -13,7 +13,7 @@ class Norm(NamedTuple):
     eps: float
 
 
-@Operation
+@operation(kernel="latentserve.ops.norm.kernels:rms_norm")
 def rms_norm(x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
     """x: [tokens, width]."""
     normed = torch.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.norm.kernels import dense_rows, normalise, rms_norm
+from latentserve.ops.norm.kernels import normalise, rms_norm
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.quant.e4m3 import narrow
 from latentserve.ops.quant.reference import SMALLEST_RANGE, QuantisedInput
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import ON_GPU, policy
 from latentserve.ops.weight import Quantised, Weight

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.ops.norm.reference import Norm, rms_norm
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.weight import Quantised
 
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
@@ -21,7 +21,7 @@ class QuantisedInput(NamedTuple):
     scales: Tensor  # [..., groups] float32
 
 
-@Operation
+@operation(kernel="latentserve.ops.quant.kernels:quantise_input")
 def quantise_input(
     x: Tensor, weight: Quantised, norm: Norm | None = None, normed: Tensor | None = None
 ) -> QuantisedInput:

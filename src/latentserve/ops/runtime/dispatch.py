@@ -1,7 +1,7 @@
 """The choice between an operation's reference and its kernel."""
 
 import functools
-import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,21 +26,23 @@ def use_kernels(enabled: bool = True) -> Iterator[None]:
 
 
 class Operation(Generic[P, R]):
-    """Decorates a reference. Its kernel has the same name and signature, in the same module of `ops.kernels`."""
+    """A PyTorch reference, and a kernel with the same signature."""
 
-    def __init__(self, reference: Callable[P, R]) -> None:
-        self.reference = reference
+    def __init__(self, reference: Callable[P, R], kernel: str) -> None:
+        self.reference, self._kernel = reference, kernel
         functools.update_wrapper(self, reference)
 
     @functools.cached_property
     def kernel(self) -> Callable[P, R]:
-        # Imported on first use, because the CPU path works without Triton.
-        module = f"{self.reference.__module__}_kernels".replace("reference_", "")
-        found: Any = getattr(importlib.import_module(module), self.reference.__name__)
-        return found
+        return pkgutil.resolve_name(self._kernel)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return (self.kernel if _choice.get() else self.reference)(*args, **kwargs)
+
+
+def operation(kernel: str) -> Callable[[Callable[P, R]], Operation[P, R]]:
+    """Registers a reference's kernel, as "module:function". It is imported on first use: the CPU needs no Triton."""
+    return lambda reference: Operation(reference, kernel)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:

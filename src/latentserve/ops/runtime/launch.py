@@ -28,6 +28,11 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def dense_rows(x: torch.Tensor) -> torch.Tensor:
+    """Kernels take any stride but the last."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 class _ZeroedIntegers(TorchFunctionMode):
     """PyTorch's operations still run while launches are diverted, and may index with a kernel's unwritten output."""
 

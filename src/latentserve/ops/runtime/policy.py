@@ -1,8 +1,10 @@
 """The kernel policy: which of the GPU's features the kernels use. It is resolved when an engine starts."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable, Hashable
+import pkgutil
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +42,8 @@ class Policy(NamedTuple):
 
 
 _policies: dict[int, Policy] = {}  # by device
-failed_kernels: dict[Callable[..., None], set[Hashable]] = {}  # see `try_hopper`
+failed_kernels: dict[str, set[Hashable]] = {}  # see `try_hopper`
+_imported = functools.cache(pkgutil.resolve_name)
 
 
 def resolve_policy(chosen: Policy | None = None) -> Policy:
@@ -65,22 +68,20 @@ def target_is_at_least(major: int, minor: int) -> bool:
     return not INTERPRETED and cuda_capability_geq(major, minor)
 
 
-def try_hopper(run: Callable[..., None], variant: Hashable, *args: Any) -> bool:
-    """Call `run(*args)`, which imports and launches a Gluon kernel. If this returns False, use the portable kernel.
+def try_hopper(kernel: str, variant: Hashable, *args: Any) -> bool:
+    """Call "module:function", which launches a Gluon kernel. If this returns False, use the portable kernel.
 
     `variant` tells apart the calls that compile differently. Each is decided by its first call, in the warm-up, so its
     portable kernel is compiled there too. No collective is involved, so ranks may decide differently.
     """
-    if not policy().gluon or variant in failed_kernels.get(run, ()):
+    if not policy().gluon or variant in failed_kernels.get(kernel, ()):
         return False
     try:
-        run(*args)
-    except torch.OutOfMemoryError:
-        raise
+        _imported(kernel)(*args)
     except Exception as error:  # Gluon is experimental: any part of it may change
-        if run not in failed_kernels:
-            message = "The Hopper kernel of %s does not build with Triton %s, so a slower, portable one runs: %r"
-            log.warning(message, run.__module__, triton.__version__, error.__cause__ or error)
-        failed_kernels.setdefault(run, set()).add(variant)
+        if kernel not in failed_kernels:
+            message = "The Hopper kernel %s does not build with Triton %s, so a slower, portable one runs: %r"
+            log.warning(message, kernel, triton.__version__, error.__cause__ or error)
+        failed_kernels.setdefault(kernel, set()).add(variant)
         return False
     return True

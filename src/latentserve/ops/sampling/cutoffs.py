@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.norm.kernels import dense_rows
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.sampling.reference import LOWEST_TEMPERATURE, SETTINGS, SamplerState

@@ -5,11 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.norm.kernels import dense_rows
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E, LOWEST_KEY, first_largest, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.sampling.cutoffs import find_cutoffs  # noqa: F401
 from latentserve.ops.sampling.reference import GOLDEN, IN_PROMPT, MIX_A, MIX_B, SETTINGS, SamplerState
 
 _BLOCK = 2048

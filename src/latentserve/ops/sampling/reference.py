@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 IN_PROMPT = 1 << 30  # a flag in the token counts, whose other bits count a token's appearances in the output
@@ -21,7 +21,7 @@ class SamplerState(NamedTuple):
     last_tokens: Tensor  # [slots] int32
 
 
-@Operation
+@operation(kernel="latentserve.ops.sampling.kernels:penalise")
 def penalise(logits: Tensor, slots: Tensor, state: SamplerState) -> None:
     """Apply the three penalties in place."""
     presence, frequency, repetition = state.settings[slots, 4:, None].unbind(1)
@@ -31,7 +31,7 @@ def penalise(logits: Tensor, slots: Tensor, state: SamplerState) -> None:
     logits -= frequency * drawn + presence * (drawn > 0)
 
 
-@Operation
+@operation(kernel="latentserve.ops.sampling.cutoffs:find_cutoffs")
 def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
     """Each row's lowest logit that min-p, then top-k, then top-p keep. Ties with it are kept."""
     temperature, top_k, top_p, min_p = state.settings[slots, :4, None].unbind(1)
@@ -43,7 +43,7 @@ def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
     return ranked.gather(1, (kept.sum(1, keepdim=True) - 1).clamp(min=0))[:, 0]
 
 
-@Operation
+@operation(kernel="latentserve.ops.sampling.kernels:sample_tokens")
 def sample_tokens(
     logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState, cutoffs: Tensor | None, record: bool = True
 ) -> Tensor:

@@ -6,11 +6,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from latentserve.ops.mla.hopper_loop import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, store_means
+from latentserve.ops.mla.decode_hopper import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, store_means
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.sparse.attention import Source
+from latentserve.ops.sparse.reference import Source
 
 
 @gluon.jit(do_not_specialize_on_alignment=["rows", "ranges", "other_rows", "other_ranges"])

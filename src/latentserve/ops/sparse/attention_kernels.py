@@ -1,20 +1,20 @@
 """Attention over selected rows, on any card. The heads of one token are the rows of both products."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.gemm.tiles import hopper_decode_takes
+from latentserve.ops.mla.tiles import hopper_decode_takes
 from latentserve.ops.quant.e4m3 import loadable, widen
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import policy, try_hopper
-from latentserve.ops.sparse.attention import Source
+from latentserve.ops.sparse.reference import Source
 
 NO_LOGIT = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
@@ -163,12 +163,6 @@ def _merge(
     tl.store(out + head * WIDTH + columns, tl.sum(means * weights[:, None], 0) / tl.sum(weights))
 
 
-def _attend_hopper(*args: Any) -> None:
-    from latentserve.ops.sparse.attention_hopper import attend
-
-    attend(*args)
-
-
 def sparse_attention(
     q: Tensor,
     q_rotary: Tensor | None,
@@ -185,8 +179,8 @@ def sparse_attention(
     eight_bit = any(cache.scales is not None for cache, _ in sources)
     fills_gpu = size is None or size * heads // 64 >= LEAST_OCCUPANCY * policy().multiprocessors
     if fills_gpu and not eight_bit and hopper_decode_takes(heads, width, rope_dim):
-        variant = heads, rope_dim, len(sources), sinks is None
-        if try_hopper(_attend_hopper, variant, q, q_rotary, sources, scale, sinks, out):
+        variant, arguments = (heads, rope_dim, len(sources), sinks is None), (q, q_rotary, sources, scale, sinks, out)
+        if try_hopper("latentserve.ops.sparse.attention_hopper:attend", variant, *arguments):
             return out
     tiles, splits = _plan(size, heads, eight_bit)
     parts, log_totals = out, None

@@ -15,7 +15,7 @@ from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import policy
-from latentserve.ops.sparse.indexer import IndexQueries, LayerNorm, pieces
+from latentserve.ops.sparse.reference import IndexQueries, LayerNorm, pieces
 
 _SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 _QUERY_HEADS = 16  # that one program prepares

@@ -15,7 +15,7 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOWEST_KEY, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.sparse.attention import Selection
+from latentserve.ops.sparse.reference import Selection
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the highest level

@@ -7,25 +7,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.gemm import format_tiles, tiles
+from latentserve.ops.gemm import tiles
 from latentserve.ops.gemm.matmul import Assignment, matmul
 from latentserve.ops.gemm.matvec import matvec, sum_experts
-from latentserve.ops.moe.experts import Experts
-from latentserve.ops.norm.kernels import dense_rows
+from latentserve.ops.moe.reference import Experts
 from latentserve.ops.quant.kernels import empty_rounded, prepare_input, round_grouped, takes_rounded
 from latentserve.ops.quant.reference import QuantisedInput
-from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
+from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.weight import Quantised
 
 
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
     x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
-    if all(format_tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
-        up_tile, down_tile = tiles.EXPERT_UP_VECTOR, tiles.EXPERT_DOWN_VECTOR
-        if isinstance(experts.gate_up, Quantised):
-            up_tile, down_tile = format_tiles.VECTOR.expert_up, format_tiles.VECTOR.expert_down
+    if all(tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
+        *_, up_tile, down_tile = tiles.vector_tiles(experts.gate_up)
         inner = matvec(
             *(x, experts.gate_up, x.new_empty(tokens, choices, experts.down.columns), up_tile),
             gated=True,
@@ -37,7 +33,7 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
         return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile)
     assignment, parts = assign(ids, experts.number), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / experts.number
-    tile = tiles.pick(format_tiles.matrix_tiles(experts.down, takes_rounded(experts.down)).expert_down, load)
+    tile = tiles.pick(tiles.matrix_tiles(experts.down, takes_rounded(experts.down)).expert_down, load)
     matmul(_inner(x, choices, experts, assignment, load), experts.down, parts, tile, assignment=assignment)
     return combine(parts, ids, weights, residual, out)
 
@@ -45,10 +41,10 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
 def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, load: float) -> Tensor | QuantisedInput:
     """The input of the experts' second product: [tokens, choices, width]."""
     gate_up, down, shape = experts.gate_up, experts.down, (x.shape[0], choices)
-    tile = tiles.pick(format_tiles.matrix_tiles(gate_up, takes_rounded(gate_up)).expert_up, load)
+    tile = tiles.pick(tiles.matrix_tiles(gate_up, takes_rounded(gate_up)).expert_up, load)
     inputs = prepare_input(x, gate_up)
     fill = partial(matmul, inputs, gate_up, tile=tile, gated=True, limit=experts.limit, assignment=assignment)
-    if takes_rounded(down) and tile.rows == 2 * down.block[1] and down.input_scale is None:
+    if takes_rounded(down) and tile.n == 2 * down.block[1] and down.input_scale is None:
         fill(rounded := empty_rounded(down, *shape))
         return rounded
     fill(inner := x.new_empty(*shape, down.columns))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.runtime.launch import launch
-from latentserve.ops.sampling.drafts import Frontier
+from latentserve.ops.sampling.acceptance import Frontier
 from latentserve.protocol.step import DECODE_SPAN
 
 

@@ -1,13 +1,15 @@
-"""Which experts each token goes to, and with what weights."""
+"""Which experts each token goes to, with what weights, and the experts' feed-forward networks."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.gemm.reference import product, swiglu
+from latentserve.ops.runtime.dispatch import operation
+from latentserve.ops.weight import Weight
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
@@ -23,7 +25,7 @@ class Routing:
     group_score_experts: int = 1  # a group scores the sum of this many of its best experts: 1 or 2
 
 
-@Operation
+@operation(kernel="latentserve.ops.moe.routing_kernels:route")
 def route(
     logits: Tensor,
     routing: Routing,
@@ -64,3 +66,32 @@ def _select(merit: Tensor, routing: Routing) -> Tensor:
 def _best(values: Tensor, count: int) -> Tensor:
     """Like `topk`, but a tie always goes to the lower index."""
     return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+class Experts(NamedTuple):
+    gate_up: Weight  # [number * 2 * width, hidden]: each expert's gate rows, then its up rows
+    down: Weight  # [number * hidden, width]
+    limit: float | None = None  # see `swiglu`
+    shared: int = 0  # a hint for prefetching: each token's last choices are this many last experts
+
+    @property
+    def number(self) -> int:
+        return self.down.rows // self.gate_up.columns
+
+
+@operation(kernel="latentserve.ops.moe.kernels:run_experts")
+def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+    """residual + the weighted sum of each token's experts.
+
+    x: [tokens, hidden]; ids and weights: [tokens, choices], contiguous. A token names an expert at most once, and the
+    id -1 names none.
+    """
+    hidden, width = experts.gate_up.columns, experts.down.columns
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        gate_up = experts.gate_up.expand(x.dtype, slice(expert * 2 * width, (expert + 1) * 2 * width))
+        down = experts.down.expand(x.dtype, slice(expert * hidden, (expert + 1) * hidden))
+        out = product(swiglu(product(x[tokens], gate_up), experts.limit), down)
+        total[tokens] += out * weights[tokens, choices, None]
+    return (total if residual is None else total + residual).to(x.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.ops.runtime.dispatch import Operation
+from latentserve.ops.runtime.dispatch import operation
 
 
 class Frontier(NamedTuple):
@@ -15,7 +15,7 @@ class Frontier(NamedTuple):
     positions: Tensor  # [slots] int32, of the last token drawn
 
 
-@Operation
+@operation(kernel="latentserve.ops.sampling.acceptance_kernels:resume")
 def resume(token_ids: Tensor, positions: Tensor, spans: Tensor, frontier: Frontier, lookahead: int) -> None:
     """Fill in, in place, the decode spans that begin with a negative id.
 
@@ -30,7 +30,7 @@ def resume(token_ids: Tensor, positions: Tensor, spans: Tensor, frontier: Fronti
             ids.copy_(torch.where(ids < 0, frontier.tokens[slot, (-1 - ids).clamp(min=0)], ids))
 
 
-@Operation
+@operation(kernel="latentserve.ops.sampling.acceptance_kernels:accept")
 def accept(
     drawn: Tensor, token_ids: Tensor, positions: Tensor, runs: Tensor, frontier: Frontier, counts: Tensor
 ) -> Tensor:
