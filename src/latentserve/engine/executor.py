@@ -34,7 +34,7 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-class LocalExecutor(Executor):
+class LocalExecutor:
     """One device, in this process."""
 
     def __init__(self, options: EngineOptions, place: Place = ALONE) -> None:
@@ -53,6 +53,9 @@ class LocalExecutor(Executor):
     def expert_tokens(self) -> dict[int, list[int]] | None:
         counters = self._started.expert_counters
         return {int(re.findall(r"\d+", name)[0]): counter.tolist() for name, counter in counters.items()} or None
+
+    def check(self) -> None:
+        """There is no other process to lose."""
 
     def adopt_thread(self) -> None:
         """Call this in any other thread that waits for results: left on GPU 0, it would take memory there."""

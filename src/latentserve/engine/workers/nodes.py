@@ -125,8 +125,7 @@ def run_node(options: EngineOptions) -> None:
 def _hear(line: Channel, processes: list[Process]) -> Notice:
     """Node 0's next notice. If a rank here dies, node 0 has a few seconds to say why."""
     notice = line.receive(Notice, lambda: any(process.poll() is not None for process in processes))
-    notice = notice or line.receive(Notice, lambda: line.silence >= _GREETING_SECONDS)
-    notice = notice or Notice(failure=_LOST)
+    notice = notice or line.receive(Notice, lambda: line.silence >= _GREETING_SECONDS) or Notice(failure=_LOST)
     if notice.failure is not None:
         raise EngineError(notice.failure)
     return notice

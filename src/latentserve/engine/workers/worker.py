@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -57,17 +58,14 @@ class Parent:
     def obey(self, target: Any, reply: Callable[[Any], None], wait: bool) -> None:
         """Runs the calls that have arrived. With `wait`, the first has a tick to do so. "close" ends the process."""
         self._stalled = 0.0
-        for _ in range(max(self._calls.qsize(), wait)):
-            try:
-                calls = self._calls.get(timeout=TICK_SECONDS)
-            except Empty:
-                return
-            for call in calls:
-                if call.name == "close":
-                    sys.exit()
-                result = invoke(target, call)
-                if call.replies:
-                    reply(result)
+        with suppress(Empty):
+            for _ in range(max(self._calls.qsize(), wait)):
+                for call in self._calls.get(timeout=TICK_SECONDS):
+                    if call.name == "close":
+                        sys.exit()
+                    result = invoke(target, call)
+                    if call.replies:
+                        reply(result)
 
     def reply(self, result: Any) -> None:
         self.channel.send(report_result(result))
