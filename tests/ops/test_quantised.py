@@ -50,7 +50,7 @@ def as_multiplied(x, weight, tokens, norm=None):
     from latentserve.ops.gemm import tiles
     from latentserve.ops.quant import kernels as rounding
 
-    if tokens > tiles.VECTOR_TOKENS and rounding.takes_rounded(weight):
+    if tokens > tiles.MATVEC_TOKENS and rounding.takes_rounded(weight):
         return restored(quantise_input.reference(x, weight, norm), weight)
     return x.float() if norm is None else rms_norm.reference(x.float(), norm)
 
