@@ -134,18 +134,22 @@ class Generation:
     def read(self) -> list[Event]:
         """The events since the last read. Once every choice has finished, any thread may call this."""
         events: list[Event] = []
-        params = self.request.params
-        for index in sorted(self._unread):
-            first = self.choices[index - index % params.n]  # computes the prompt's logprobs, so its siblings wait
-            if params.prompt_logprobs is None or first.token_ids or first.finish_reason:
-                self._unread.remove(index)
-                self._read_choice(index, first, events)
+        indices = sorted(self._unread)
+        if self.request.params.prompt_logprobs is not None:
+            indices = [index for index in indices if self._first(index).token_ids or self._first(index).finish_reason]
+        self._unread.difference_update(indices)
+        for index in indices:
+            self._read_choice(index, events)
         return events
 
-    def _read_choice(self, index: int, first: Choice, events: list[Event]) -> None:
+    def _first(self, index: int) -> Choice:
+        """The sibling that computes the prompt's logprobs, for which the others wait."""
+        return self.choices[index - index % self.request.params.n]
+
+    def _read_choice(self, index: int, events: list[Event]) -> None:
         choice, request = self.choices[index], self.request
         if (cursor := self._cursors.get(index)) is None:
-            events.append(Start(index, choice.request.prompt, first.prompt_logprobs))
+            events.append(Start(index, choice.request.prompt, self._first(index).prompt_logprobs))
         tokens_read, pieces_read = cursor or (0, 0)
         count, reason, stop_reason = len(choice.token_ids), choice.finish_reason, choice.stop_reason
         self._cursors[index] = count, len(choice.pieces)
@@ -153,7 +157,8 @@ class Generation:
         if request.prompt_only:
             text, count, reason, stop_reason = "", 0, "length", None
         if parser is None:
-            events += [Text(index, text)] if text else ()
+            if text:
+                events.append(Text(index, text))
         elif request.stream:
             events += reply_events(index, parser.push(text))
         else:

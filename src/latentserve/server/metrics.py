@@ -71,11 +71,12 @@ class Metrics(Collector, Observer):
     def tokens(self, generation: Generation, choice: Choice, count: int, now: float) -> None:
         self._generation_tokens += count
         if choice.last_token_at is None:
+            choice.first_token_at = now
             self._prompt_tokens += len(choice.request.prompt)
             self._first_token.observe(now - generation.arrived)
         else:
             self._inter_token.observe(now - choice.last_token_at)
-        choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
+        choice.last_token_at = now
 
     def finished(self, generation: Generation, choice: Choice, reason: str, now: float) -> None:
         self._ended[reason].inc()

@@ -8,13 +8,13 @@ from itertools import accumulate, groupby
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-import msgspec
+from msgspec.json import encode
 
 from latentserve.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage
 from latentserve.frontend.generation import Generation
 from latentserve.frontend.outputs import prompt_logprobs
 from latentserve.protocol.request import TokenLogprobs
-from latentserve.server.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
+from latentserve.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from latentserve.server.service import Failure, Json
 
 BodyType = TypeVar("BodyType", bound=GenerationBody)
@@ -40,39 +40,37 @@ class _Encoder(ABC, Generic[BodyType]):
     def __init__(self, body: BodyType, model: str, generation: Generation, id_prefix: str, kind: str) -> None:
         self._body = body
         self._tokenizer = generation.tokenizer
-        self._stream_options = body.stream_options or StreamOptions()
+        self._with_usage = body.stream_options is not None and body.stream_options.include_usage
+        self._continuous_usage = generation.request.continuous_usage
         self._usages: dict[int, Usage] = {}  # the latest of each choice
         response_id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._envelope = {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
+        self._head = b"data: " + encode(self._envelope)[:-1] + b","  # of every chunk, encoded once
 
     def whole(self, events: list[Event]) -> Json:
         choices = [self._whole_choice(list(own)) for _, own in groupby(events, _INDEX)]
         return {**self._envelope, "choices": choices, "usage": self._usage(list(self._usages.values()))}
 
     def stream(self, events: list[Event]) -> bytes:
-        data, options = b"", self._stream_options
+        data = b""
         for index, own in groupby(events, _INDEX):
             for chunk in self._chunks(own):
-                if options.include_usage:
-                    chunk["usage"] = self._usage([self._usages[index]]) if options.continuous_usage_stats else None
-                data += _sse(chunk)
+                if self._with_usage:
+                    chunk["usage"] = self._usage([self._usages[index]]) if self._continuous_usage else None
+                data += self._head + encode(chunk)[1:] + b"\n\n"
         return data
 
     def end(self, failure: Failure | None) -> bytes:
-        last = b""
-        if failure is not None:
-            last = _sse(error_body(failure))
-        elif self._stream_options.include_usage:
-            usage = self._usage(sorted(self._usages.values(), key=_INDEX))
-            last = _sse({**self._envelope, "choices": [], "usage": usage})
-        return last + b"data: [DONE]\n\n"
+        usage = self._usage(sorted(self._usages.values(), key=_INDEX))
+        last = error_body(failure) if failure else {**self._envelope, "choices": [], "usage": usage}
+        return (b"data: %b\n\n" % encode(last) if failure or self._with_usage else b"") + b"data: [DONE]\n\n"
 
     @abstractmethod
     def _whole_choice(self, events: list[Event]) -> Json: ...
 
     @abstractmethod
     def _chunks(self, events: Iterable[Event]) -> list[Json]:
-        """For one choice's events of one read."""
+        """For one choice's events of one read, without the envelope."""
 
     def _usage(self, usages: list[Usage]) -> Json:
         firsts = usages[:: self._body.n]  # a prompt counts once
@@ -138,10 +136,10 @@ class ChatEncoder(_Encoder[ChatBody]):
         finish = None
         for event in events:
             match event:
-                case Tokens():
-                    tokens, reply, delta = event, delta, {}
                 case Text():
                     delta["content"] = event.text
+                case Tokens():
+                    tokens, reply, delta = event, delta, {}
                 case Reasoning() if self._body.include_reasoning:
                     delta["reasoning"] = delta["reasoning_content"] = event.text
                 case CallArguments() | CallStart():
@@ -160,12 +158,11 @@ class ChatEncoder(_Encoder[ChatBody]):
             choice = self._choice("delta", delta, logprobs or None, tokens, finish)
             if finish and finish.reason == "stop" and finish.has_calls and not self._named_choice:
                 choice["finish_reason"] = "tool_calls"
-            chunks.append({**self._envelope, "choices": [choice]})
+            chunks.append({"choices": [choice]})
         return chunks
 
     def _plain_chunk(self, index: int, delta: Json) -> Json:
-        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-        return {**self._envelope, "choices": [choice]}
+        return {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}
 
     def _position(self, token: int, logprobs: TokenLogprobs) -> Json:
         likeliest = [*map(self._token, logprobs.top_ids, logprobs.top_logprobs)]
@@ -187,7 +184,9 @@ class CompletionEncoder(_Encoder[CompletionBody]):
         return {**self._chunks(events)[0]["choices"][0], "prompt_logprobs": self._prompt_logprobs(events[0])}
 
     def _chunks(self, events: Iterable[Event]) -> list[Json]:
-        by_type: dict[type, Any] = {type(event): event for event in events}  # with no parser, no type comes twice
+        by_type: dict[type, Any] = {}  # with no parser, no type comes twice
+        for event in events:
+            by_type[type(event)] = event
         start, tokens, text = by_type.get(Start), by_type[Tokens], by_type[Text].text if Text in by_type else ""
         if Usage in by_type:
             self._usages[tokens.index] = by_type[Usage]
@@ -199,7 +198,7 @@ class CompletionEncoder(_Encoder[CompletionBody]):
         choice = self._choice("text", text, table, tokens, by_type.get(Finish))
         if start and self._body.return_token_ids:
             choice["prompt_token_ids"] = start.prompt
-        return [{**self._envelope, "choices": [choice]}]
+        return [{"choices": [choice]}]
 
     def _logprobs(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> Json:
         names = [self._token_name(token) for token in token_ids]
@@ -218,10 +217,6 @@ class CompletionEncoder(_Encoder[CompletionBody]):
             table.setdefault(self._token_name(token), max(logprob, _LEAST_LOGPROB))
         table.setdefault(name, max(logprobs.logprob, _LEAST_LOGPROB))
         return table
-
-
-def _sse(data: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
 def _call(call: CallStart | CallArguments) -> Json:
