@@ -16,7 +16,7 @@ from latentserve.protocol.control import EngineInfo, EngineStats
 from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
 
 
-def _scores(token, count):
+def _logprobs(token, count):
     others = [other for other in range(count) if other != token]
     return TokenLogprobs(-0.5, 1, [token, *others][:count], [-0.5, *[float("-inf")] * len(others)][:count])
 
@@ -39,7 +39,7 @@ class _Sequence:
         if not self.made:
             update.num_cached_tokens = 0
             if sampling.prompt_logprobs is not None:
-                update.prompt_logprobs = [_scores(token, sampling.prompt_logprobs) for token in request.prompt[1:]]
+                update.prompt_logprobs = [_logprobs(token, sampling.prompt_logprobs) for token in request.prompt[1:]]
         for token in itertools.islice(self.tokens, self.script.get("burst", 1)):
             update.token_ids.append(token)
             self.made += 1
@@ -47,7 +47,7 @@ class _Sequence:
                 update.finish_reason = "stop" if token in sampling.stop_ids else "length"
                 break
         if sampling.logprobs is not None:
-            update.logprobs = [_scores(token, sampling.logprobs) for token in update.token_ids]
+            update.logprobs = [_logprobs(token, sampling.logprobs) for token in update.token_ids]
         return update
 
 
