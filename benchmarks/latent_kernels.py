@@ -1,4 +1,4 @@
-"""Time the latent attention and expert kernels.
+"""Time the MLA and MoE kernels.
 
 python -m benchmarks.latent_kernels
 """
@@ -23,7 +23,7 @@ PAGE = 64
 
 
 def decode(heads: int, sequences: int, context: int) -> Case:
-    """The cuts of the contexts are made once a step, for all layers, and are not timed."""
+    """The split-KV plan is made once a step, for all layers, and is not timed."""
     slots = torch.arange(sequences, dtype=torch.int32, device="cuda")
     table = torch.randperm(sequences * context // PAGE, dtype=torch.int32, device="cuda").view(sequences, -1)
     positions = torch.full_like(slots, context - 1)

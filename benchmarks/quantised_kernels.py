@@ -1,9 +1,9 @@
-"""Products with quantised weights on a GPU: the FP8 block matmul, and experts in each format.
+"""GEMMs with quantised weights on a GPU: the FP8 block matmul, and experts in each format.
 
     python -m benchmarks.quantised_kernels
 
-The rows "Triton" and "through cuBLAS" take an input that is already rounded, as DeepGEMM does. "As served" is the
-engine's choice, with the rounding.
+The rows "Triton" and "through cuBLAS" take an input that is already quantised, as DeepGEMM does. "As served" is the
+engine's choice, with the activation quantisation.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from benchmarks.timing import Case, report
 from latentserve.checkpoint.formats import WHOLE, find_format
 from latentserve.checkpoint.loader import Loader, Part
 from latentserve.checkpoint.scheme import Rule, Scheme
-from latentserve.ops.gemm.kernels import library_product, library_takes, linear, multiply, round_for_library
+from latentserve.ops.gemm.kernels import cublas_fp8, cublas_takes, linear, multiply, quantise_for_cublas
 from latentserve.ops.gemm.tiles import OWN_FP8_TOKENS
 from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.quant.kernels import quantise_input
@@ -49,14 +49,12 @@ def matmul_cases(device: torch.device, rows: int = 7168, columns: int = 16384) -
     weights = [dummy("FP8", rows, columns, device) for _ in range(2)]
     for tokens in (16, 4096):
         x = torch.randn(tokens, columns, device=device).bfloat16()
-        rounded, out = quantise_input(x, weights[0]), x.new_empty(tokens, rows)
+        quantised, out = quantise_input(x, weights[0]), x.new_empty(tokens, rows)
         name, cost = f"FP8 {tokens} x {rows} x {columns}", (rows * columns, 2 * tokens * rows * columns)
-        if tokens > OWN_FP8_TOKENS and library_takes(weights[0]):
-            for_library = round_for_library(x, weights[0])
-            yield Case(
-                f"{name}, through cuBLAS", [partial(library_product, for_library, each) for each in weights], *cost
-            )
-        yield Case(f"{name}, Triton", [partial(multiply, rounded, weight, out) for weight in weights], *cost)
+        if tokens > OWN_FP8_TOKENS and cublas_takes(weights[0]):
+            for_library = quantise_for_cublas(x, weights[0])
+            yield Case(f"{name}, through cuBLAS", [partial(cublas_fp8, for_library, each) for each in weights], *cost)
+        yield Case(f"{name}, Triton", [partial(multiply, quantised, weight, out) for weight in weights], *cost)
         yield Case(f"{name}, as served", [partial(linear, x, weight) for weight in weights], *cost)
 
 

@@ -117,9 +117,9 @@ def test_absorbed_attention_of_many_uneven_contexts(heads):
 def test_merging_empty_pieces_changes_nothing():
     from latentserve.ops.mla.decode import merge
 
-    partial, log_sums = rand(5, 2, RANK), torch.full((5, 2), -torch.inf, device=DEVICE)
-    log_sums[2] = -3.0
-    out = merge(partial, log_sums, torch.tensor([[0, 3], [3, 2]], dtype=torch.int32, device=DEVICE))
+    partial, lse = rand(5, 2, RANK), torch.full((5, 2), -torch.inf, device=DEVICE)
+    lse[2] = -3.0
+    out = merge(partial, lse, torch.tensor([[0, 3], [3, 2]], dtype=torch.int32, device=DEVICE))
     assert torch.equal(out[0], partial[2]) and not out[1].any()
 
 

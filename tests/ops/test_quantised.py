@@ -48,9 +48,9 @@ def restored(rounded, weight):
 
 def as_multiplied(x, weight, tokens, norm=None):
     from latentserve.ops.gemm import tiles
-    from latentserve.ops.quant import kernels as rounding
+    from latentserve.ops.quant.kernels import quantises_input
 
-    if tokens > tiles.MATVEC_TOKENS and rounding.takes_rounded(weight):
+    if tokens > tiles.MATVEC_TOKENS and quantises_input(weight):
         return restored(quantise_input.reference(x, weight, norm), weight)
     return x.float() if norm is None else rms_norm.reference(x.float(), norm)
 

@@ -101,15 +101,19 @@ def broken_hopper_kernels():
         batch = make_batch([(70, 1), (0, 40)], "cpu")
     cache, kv_up, q = CacheRows(empty(192, 576)), Weight(empty(256, 512), 256, 512), empty(1, 64, 512)
     selection = Selection(torch.empty(9, dtype=torch.int32), torch.empty(1, 2, dtype=torch.int32))
-    for module, operation in [
-        (prefill, lambda: mla_prefill(empty(41, 1, 192), kv_up, cache, batch, 0.1, empty(41, 1, 128))),
-        (decode, lambda: mla_decode(q, empty(1, 64, 64), cache, batch, 0.1)),
-        (attention_kernels, lambda: sparse_attention(q, empty(1, 64, 64), [(cache, selection)], 0.1)),
+    for module, portable, operation in [
+        (prefill, "_mla_prefill", lambda: mla_prefill(empty(41, 1, 192), kv_up, cache, batch, 0.1, empty(41, 1, 128))),
+        (decode, "_mla_decode", lambda: mla_decode(q, empty(1, 64, 64), cache, batch, 0.1)),
+        (
+            attention_kernels,
+            "_sparse_attention",
+            lambda: sparse_attention(q, empty(1, 64, 64), [(cache, selection)], 0.1),
+        ),
     ]:
         with mock.patch.object(policy, "log") as log, mock.patch.object(module, "launch") as launch:
             operation(), operation()
         assert log.warning.call_count == 1
-        assert [call.args[0] for call in launch.call_args_list].count(module._attend) == 2
+        assert [call.args[0].__name__ for call in launch.call_args_list].count(portable) == 2
     policy.failed_kernels.clear()
 
 

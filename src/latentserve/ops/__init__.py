@@ -1,1 +1,1 @@
-"""Internal. Operations: each is a plain PyTorch reference, with its GPU version under `kernels`."""
+"""Internal. Operations: each is a plain PyTorch reference, beside the Triton kernels that it names and their tiles."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-# How a product with many rows rounds its input for the eight-bit tensor cores: not at all; with scales that each
+# How a GEMM with many tokens quantises its input for the eight-bit tensor cores: not at all; with scales that each
 # token's values give, as they are or raised to a power of two; or with the checkpoint's one scale.
 Activations = Literal["plain", "dynamic", "power_of_two", "static"]
 
@@ -28,7 +28,7 @@ class Weight:
         return self.values[rows].to(dtype)
 
     def with_plain_input(self) -> "Weight":
-        """The same matrix, for products that must not round their input to eight bits."""
+        """The same matrix, for GEMMs that must not quantise their input."""
         return self
 
 
@@ -44,7 +44,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def tile_loader(self) -> Any:
-        """The Triton function through which kernels read such a weight: see `kernels.weights.load_plain`."""
+        """The Triton function through which kernels read such a weight: see `gemm.weight_loads.load_plain`."""
 
     def decode_scales(self, scales: Tensor) -> Tensor:
         return scales.float()

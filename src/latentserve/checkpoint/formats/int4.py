@@ -28,7 +28,7 @@ class Int4(nibbles.FourBit):
         return nibbles.codes(values).float() - 8
 
     def scale_dtype(self, stored_dtypes: set[str]) -> torch.dtype:
-        # With groups of 32, float32 would add a ninth to the bytes that a product reads.
+        # With groups of 32, float32 would add a ninth to the bytes that a GEMM reads.
         return torch.float32 if len(stored_dtypes) > 1 else TORCH_DTYPES[min(stored_dtypes, default="BF16")]
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.reference import Pooling
-from latentserve.ops.compress.window_kernels import end_angles, normalise_rows, rotary_width, rotate_pairs
+from latentserve.ops.compress.window_kernels import end_angles, normalise_rows, rope_dim_of, rotate_pairs
+from latentserve.ops.kv.kernels import as_bytes, store_parts
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.kv.rows_kernels import as_bytes, store_parts
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -31,20 +31,20 @@ def _pool(
     position: tl.tensor,
     stride: int,
     capacity: int,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     RATIO: tl.constexpr,
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """The entry that ends at this token, [1, WIDTH]. `own` is the token's row of inputs, and `ring` is its slot's."""
-    HALF: tl.constexpr = BLOCKS * WIDTH
+    """The entry that ends at this token, [1, HEAD_DIM]. `own` is the token's row of inputs, `ring` its slot's."""
+    HALF: tl.constexpr = BLOCKS * HEAD_DIM
     slot = tl.load(slots + token)
-    highest = tl.full([1, WIDTH], NO_GATE, tl.float32)
-    mass, total = tl.zeros([1, WIDTH], tl.float32), tl.zeros([1, WIDTH], tl.float32)
+    highest = tl.full([1, HEAD_DIM], NO_GATE, tl.float32)
+    mass, total = tl.zeros([1, HEAD_DIM], tl.float32), tl.zeros([1, HEAD_DIM], tl.float32)
     for done in range(0, BLOCKS * RATIO, ROWS):
         place = done + tl.arange(0, ROWS)[:, None]
         back = BLOCKS * RATIO - 1 - place
-        channel = place // RATIO * WIDTH + tl.arange(0, WIDTH)[None, :]
+        channel = place // RATIO * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
         # A slot has one span in a step, so the tokens of this slot before this one are the positions before it.
         fresh = tl.load(slots + token - back, back <= token, -1) == slot
         rows = tl.where(fresh, own - back * stride, ring + (position - back) % capacity * 2 * HALF)
@@ -59,7 +59,7 @@ def _pool(
     return total / mass
 
 
-@triton.jit(do_not_specialize=["short", "capacity"])
+@triton.jit(do_not_specialize=["decode_tokens", "capacity"])
 def _compress(
     inputs: tl.tensor,
     ring: tl.tensor,
@@ -74,33 +74,33 @@ def _compress(
     cache_rows: tl.tensor,
     block_ends: tl.tensor,
     stride: int,
-    short: int,
+    decode_tokens: int,
     capacity: int,
     eps: float,
-    WIDTH: tl.constexpr,
-    ROTARY: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     RATIO: tl.constexpr,
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program for each short token, and then for each of the prefill spans' `block_ends`."""
-    INPUTS: tl.constexpr = 2 * BLOCKS * WIDTH
-    program, column = tl.program_id(0), tl.arange(0, WIDTH)[None, :]
-    token = tl.load(block_ends + program - short, program >= short, program).to(tl.int64)
+    """A program for each decode token, and then for each of the prefill spans' `block_ends`."""
+    INPUTS: tl.constexpr = 2 * BLOCKS * HEAD_DIM
+    program, column = tl.program_id(0), tl.arange(0, HEAD_DIM)[None, :]
+    token = tl.load(block_ends + program - decode_tokens, program >= decode_tokens, program).to(tl.int64)
     slot, position = tl.load(slots + token), tl.load(positions + token)
-    cos, sin = end_angles(position + 1 - RATIO, frequencies, WIDTH, ROTARY)
+    cos, sin = end_angles(position + 1 - RATIO, frequencies, HEAD_DIM, ROPE_DIM)
     gains = tl.load(weight + column).to(tl.float32)
     own, ring = inputs + token * stride, ring + slot.to(tl.int64) * capacity * INPUTS
     pdl_wait_and_launch()
-    if (slot >= 0) & (program < short):
+    if (slot >= 0) & (program < decode_tokens):
         channel = tl.arange(0, INPUTS)
         tl.store(ring + position % capacity * INPUTS + channel, tl.load(own + channel))
     if (slot >= 0) & ((position + 1) % RATIO == 0):
         row = tl.load(cache_rows + token) // RATIO
-        entry = _pool(own, ring, gate_bias, slots, token, position, stride, capacity, WIDTH, RATIO, BLOCKS, ROWS)
+        entry = _pool(own, ring, gate_bias, slots, token, position, stride, capacity, HEAD_DIM, RATIO, BLOCKS, ROWS)
         entry = rotate_pairs(normalise_rows(entry, eps) * gains, cos, sin)
         part = tl.zeros([1, 1], tl.int32)
-        store_parts(entry, part == 0, entries, scales, fixed_scale, row, part, part, WIDTH, 1, WIDTH)
+        store_parts(entry, part == 0, entries, scales, fixed_scale, row, part, part, HEAD_DIM, 1, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["tokens", "pages"])
@@ -131,16 +131,16 @@ def _select_all_entries(
 
 
 def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows, batch: Batch) -> None:
-    ratio, short = pooling.ratio, batch.num_decode_tokens
+    ratio, decode_tokens = pooling.ratio, batch.num_decode_tokens
     block_ends = batch.once(("block ends", ratio), lambda: _block_ends(batch, ratio))
     launch(
         _compress,
-        (short + len(block_ends),),
+        (decode_tokens + len(block_ends),),
         *(inputs, ring, pooling.gate_bias, pooling.norm.weight, pooling.rope.frequencies),
         *(as_bytes(entries.values), entries.scales, entries.fixed_scales),
         *(batch.positions, batch.token_slots, batch.cache_rows, block_ends),
-        *(inputs.stride(0), short, ring.shape[1], pooling.norm.eps),
-        *(pooling.width, rotary_width(pooling.rope), ratio, pooling.blocks),
+        *(inputs.stride(0), decode_tokens, ring.shape[1], pooling.norm.eps),
+        *(pooling.head_dim, rope_dim_of(pooling.rope), ratio, pooling.blocks),
         min(POOLED_AT_ONCE, pooling.blocks * ratio),
         pdl=True,
     )

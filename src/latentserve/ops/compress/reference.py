@@ -22,7 +22,7 @@ class Pooling(NamedTuple):
     of its own block's.
     """
 
-    gate_bias: Tensor  # [ratio, blocks * width] float32, by a token's place in its block
+    gate_bias: Tensor  # [ratio, blocks * head_dim] float32, by a token's place in its block
     norm: Norm  # of an entry
     rope: Rope  # an entry is rotated by the first position of its own block
 
@@ -31,20 +31,20 @@ class Pooling(NamedTuple):
         return len(self.gate_bias)
 
     @property
-    def width(self) -> int:
+    def head_dim(self) -> int:
         return len(self.norm.weight)
 
     @property
     def blocks(self) -> int:
-        return self.gate_bias.shape[1] // self.width
+        return self.gate_bias.shape[1] // self.head_dim
 
 
 @operation(kernel="latentserve.ops.compress.kernels:compress")
 def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows, batch: Batch) -> None:
     """Cache an entry for each block that this step completes.
 
-    inputs: [tokens, 2 * blocks * width] float32, values and then gates. Earlier steps' inputs come from the ring, and
-    the decode spans' are added to it.
+    inputs: [tokens, 2 * blocks * head_dim] float32, values and then gates. Earlier steps' inputs come from the ring,
+    and the decode spans' are added to it.
     """
     ratio = pooling.ratio
     for span in batch.host_spans():
@@ -83,6 +83,6 @@ def _pool(blocks: Tensor, pooling: Pooling, first_entry: int) -> Tensor:
     if pooling.blocks == 2:
         if first_entry == 0:
             gates[0] = -torch.inf
-        width = pooling.width
-        values, gates = (torch.cat([each[:-1, :, :width], each[1:, :, width:]], 1) for each in (values, gates))
+        head_dim = pooling.head_dim
+        values, gates = (torch.cat([each[:-1, :, :head_dim], each[1:, :, head_dim:]], 1) for each in (values, gates))
     return (values * gates.softmax(1)).sum(1)

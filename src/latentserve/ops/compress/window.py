@@ -23,9 +23,9 @@ def ring_history(reach: int) -> int:
 
 
 def rotate_end(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-    """Reference: rotate the last values of x, [tokens, ..., width]."""
-    rotary = 2 * len(rope.frequencies)
-    return torch.cat([x[..., :-rotary], rotate(x[..., -rotary:], positions, rope)], -1)
+    """Reference: rotate the last values of x, [tokens, ..., head_dim]."""
+    rope_dim = 2 * len(rope.frequencies)
+    return torch.cat([x[..., :-rope_dim], rotate(x[..., -rope_dim:], positions, rope)], -1)
 
 
 def keep_decode_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
@@ -36,9 +36,9 @@ def keep_decode_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
 
 @operation(kernel="latentserve.ops.compress.window_kernels:prepare_heads")
 def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
-    """Normalise and rotate q, [tokens, heads, width], in place and without a weight.
+    """Normalise and rotate q, [tokens, heads, head_dim], in place and without a weight.
 
-    Returns kv, [tokens, width], normalised and rotated. The decode spans' rows of that also go to the ring.
+    Returns kv, [tokens, head_dim], normalised and rotated. The decode spans' rows of that also go to the ring.
     """
     q.copy_(rotate_end(torch.rms_norm(q.float(), q.shape[-1:], eps=norm.eps), batch.positions, rope))
     keys = rotate_end(rms_norm.reference(kv.float(), norm), batch.positions, rope).to(kv.dtype)
@@ -54,34 +54,35 @@ def rotate_back(attended: Tensor, positions: Tensor, rope: Rope) -> None:
 
 @operation(kernel="latentserve.ops.compress.window_kernels:select_ring_rows")
 def select_ring_rows(batch: Batch, window: int, capacity: int) -> Selection:
-    """Each short token's window, oldest row first, in a ring that is flattened to [slots * capacity, width]."""
-    short = batch.num_decode_tokens
-    slots, positions = batch.token_slots[:short], batch.positions[:short]
+    """Each decode token's window, oldest row first, in a ring that is flattened to [slots * capacity, head_dim]."""
+    decode_tokens = batch.num_decode_tokens
+    slots, positions = batch.token_slots[:decode_tokens], batch.positions[:decode_tokens]
     counts = torch.where(slots < 0, 0, (positions + 1).clamp(max=window))
     seen = (positions + 1 - counts)[:, None] + torch.arange(window, device=slots.device)
     rows = slots.clamp(min=0)[:, None] * capacity + seen % capacity
-    firsts = torch.arange(short, device=slots.device) * window
+    firsts = torch.arange(decode_tokens, device=slots.device) * window
     return Selection(rows.flatten().int(), torch.stack([firsts, counts], 1).int())
 
 
 def prefill_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tuple[CacheRows, Selection]:
     """What the prefill spans' tokens see: a copy of each span's ring, followed by this step's keys."""
-    capacity, short = ring.shape[1], batch.num_decode_tokens
+    capacity, decode_tokens = ring.shape[1], batch.num_decode_tokens
 
     def plan() -> tuple[Tensor, Selection]:
         rows, ranges, listed = [], [], 0
         for index, span in enumerate(batch.prefill_spans):
             old = np.arange(max(span.start - window + 1, 0), span.start)
             new = np.arange(span.length)
-            rows += [index * capacity + old % capacity, len(batch.prefill_spans) * capacity + span.row - short + new]
+            first_new = len(batch.prefill_spans) * capacity + span.row - decode_tokens
+            rows += [index * capacity + old % capacity, first_new + new]
             counts = np.minimum(span.start + new + 1, window)
             ranges.append(np.stack([listed + len(old) + new + 1 - counts, counts], 1))
             listed += len(old) + span.length
         slots = to_device([span.slot for span in batch.prefill_spans], ring.device, torch.int64)
         return slots, Selection(*(to_device(np.concatenate(each), ring.device) for each in (rows, ranges)))
 
-    slots, selection = batch.once(("long windows", window, capacity), plan)
-    return CacheRows(torch.cat([ring.index_select(0, slots).flatten(0, 1), keys[short:]])), selection
+    slots, selection = batch.once(("prefill windows", window, capacity), plan)
+    return CacheRows(torch.cat([ring.index_select(0, slots).flatten(0, 1), keys[decode_tokens:]])), selection
 
 
 def keep_last_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:

@@ -12,20 +12,20 @@ from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.sparse.reference import Selection
 
-# Heads to a program. Few tokens need more programs to fill the card; many are better off sharing their angles.
+# Heads to a program. Few tokens need more programs to fill the GPU; many are better off sharing their angles.
 FEW_TOKENS = 64
 HEAD_TILES = {"few": 4, "many": 16}
 
 
-def rotary_width(rope: Rope) -> int:
+def rope_dim_of(rope: Rope) -> int:
     assert rope.adjacent and rope.magnitude == 1
     return 2 * len(rope.frequencies)
 
 
 @triton.jit
-def end_angles(position: tl.tensor, frequencies: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tuple:
-    """cos and sin for each pair of a row, [1, WIDTH / 2]. Before the last ROTARY values the angle is zero."""
-    pair = tl.arange(0, WIDTH // 2)[None, :] - (WIDTH - ROTARY) // 2
+def end_angles(position: tl.tensor, frequencies: tl.tensor, HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr) -> tuple:
+    """cos and sin for each pair of a row, [1, HEAD_DIM / 2]. Before the last ROPE_DIM values the angle is zero."""
+    pair = tl.arange(0, HEAD_DIM // 2)[None, :] - (HEAD_DIM - ROPE_DIM) // 2
     angles = within_half_a_turn(position.to(tl.float32) * tl.load(frequencies + pair, pair >= 0, 0.0))
     return tl.cos(angles), tl.sin(angles)
 
@@ -41,7 +41,7 @@ def normalise_rows(x: tl.tensor, eps: float) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / x.shape[1] + eps)
 
 
-@triton.jit(do_not_specialize=["short", "capacity"])
+@triton.jit(do_not_specialize=["decode_tokens", "capacity"])
 def _prepare_heads(
     q: tl.tensor,
     kv: tl.tensor,
@@ -54,48 +54,49 @@ def _prepare_heads(
     q_stride: int,
     head_stride: int,
     kv_stride: int,
-    short: int,
+    decode_tokens: int,
     capacity: int,
     eps: float,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTARY: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The program after a token's last heads takes its key."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    position, column = tl.load(positions + token), tl.arange(0, WIDTH)[None, :]
+    position, column = tl.load(positions + token), tl.arange(0, HEAD_DIM)[None, :]
     if first < HEADS:
-        cos, sin = end_angles(position, frequencies, WIDTH, ROTARY)
+        cos, sin = end_angles(position, frequencies, HEAD_DIM, ROPE_DIM)
         head = first + tl.arange(0, BLOCK)[:, None]
         places = q + token * q_stride + head * head_stride + column
         pdl_wait_and_launch()
         heads = normalise_rows(tl.load(places, head < HEADS, 0.0).to(tl.float32), eps)
         tl.store(places, rotate_pairs(heads, cos, sin), head < HEADS)
     else:
-        cos, sin = end_angles(position, frequencies, WIDTH, ROTARY)
+        cos, sin = end_angles(position, frequencies, HEAD_DIM, ROPE_DIM)
         slot, gains = tl.load(slots + token).to(tl.int64), tl.load(weight + column).to(tl.float32)
         pdl_wait_and_launch()
         key = normalise_rows(tl.load(kv + token * kv_stride + column).to(tl.float32), eps) * gains
         key = rotate_pairs(key, cos, sin)
-        tl.store(keys + token * WIDTH + column, key)
-        tl.store(ring + (slot * capacity + position % capacity) * WIDTH + column, key, (token < short) & (slot >= 0))
+        tl.store(keys + token * HEAD_DIM + column, key)
+        in_ring = ring + (slot * capacity + position % capacity) * HEAD_DIM + column
+        tl.store(in_ring, key, (token < decode_tokens) & (slot >= 0))
 
 
 @triton.jit
 def _rotate_back(
-    rotary: tl.tensor,
+    rope_part: tl.tensor,
     frequencies: tl.tensor,
     positions: tl.tensor,
     stride: int,
     head_stride: int,
     HEADS: tl.constexpr,
-    ROTARY: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[:, None]
-    cos, sin = end_angles(tl.load(positions + token), frequencies, ROTARY, ROTARY)
-    places = rotary + token * stride + head * head_stride + tl.arange(0, ROTARY)[None, :]
+    cos, sin = end_angles(tl.load(positions + token), frequencies, ROPE_DIM, ROPE_DIM)
+    places = rope_part + token * stride + head * head_stride + tl.arange(0, ROPE_DIM)[None, :]
     pdl_wait_and_launch()
     tl.store(places, rotate_pairs(tl.load(places, head < HEADS).to(tl.float32), cos, -sin), head < HEADS)
 
@@ -121,33 +122,33 @@ def _select_ring_rows(
 
 
 def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
-    (tokens, heads, width), keys = q.shape, kv.new_empty(kv.shape)
+    (tokens, heads, head_dim), keys = q.shape, kv.new_empty(kv.shape)
     block = min(HEAD_TILES["few" if tokens <= FEW_TOKENS else "many"], power_of_two(heads))
     launch(
         _prepare_heads,
         (tokens, cdiv(heads, block) + 1),
         *(q, kv, keys, ring, norm.weight, rope.frequencies, batch.positions, batch.token_slots),
         *(q.stride(0), q.stride(1), kv.stride(0), batch.num_decode_tokens, ring.shape[1], norm.eps),
-        *(heads, width, rotary_width(rope), block),
+        *(heads, head_dim, rope_dim_of(rope), block),
         pdl=True,
     )
     return keys
 
 
 def rotate_back(attended: Tensor, positions: Tensor, rope: Rope) -> None:
-    (tokens, heads, _), rotary = attended.shape, rotary_width(rope)
+    (tokens, heads, _), rope_dim = attended.shape, rope_dim_of(rope)
     launch(
         _rotate_back,
         (tokens,),
-        *(attended[..., -rotary:], rope.frequencies, positions, attended.stride(0), attended.stride(1)),
-        *(heads, rotary, power_of_two(heads)),
+        *(attended[..., -rope_dim:], rope.frequencies, positions, attended.stride(0), attended.stride(1)),
+        *(heads, rope_dim, power_of_two(heads)),
         pdl=True,
     )
 
 
 def select_ring_rows(batch: Batch, window: int, capacity: int) -> Selection:
-    short, positions = batch.num_decode_tokens, batch.positions
-    selection = Selection(positions.new_empty(short * window), positions.new_empty(short, 2))
+    decode_tokens, positions = batch.num_decode_tokens, batch.positions
+    selection = Selection(positions.new_empty(decode_tokens * window), positions.new_empty(decode_tokens, 2))
     arguments = *selection, positions, batch.token_slots, capacity, window, power_of_two(window)
-    launch(_select_ring_rows, (short,), *arguments, pdl=True)
+    launch(_select_ring_rows, (decode_tokens,), *arguments, pdl=True)
     return selection

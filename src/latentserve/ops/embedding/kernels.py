@@ -1,4 +1,4 @@
-"""A step's first two kernels. Neither starts early, so every later kernel may read the batch without waiting."""
+"""A step's first two kernels. Neither uses PDL, so every later kernel may read the batch without waiting."""
 
 import torch
 import triton

@@ -10,7 +10,7 @@ from latentserve.ops.runtime.dispatch import operation
 def locate_tokens(
     token_ids: Tensor, positions: Tensor, token_slots: Tensor, last_tokens: Tensor, page_table: Tensor, page_size: int
 ) -> tuple[Tensor, Tensor]:
-    """Return each token's id and cache row. An id of -1 stands for the last token drawn in that slot."""
+    """Return each token's id and cache row. An id of -1 stands for the last token sampled in that slot."""
     slots = token_slots.clamp(min=0).long()
     rows = page_table[slots, positions // page_size].long() * page_size + positions % page_size
     return torch.where(token_ids < 0, last_tokens[slots], token_ids), torch.where(token_slots < 0, -1, rows)

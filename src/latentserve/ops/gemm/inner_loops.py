@@ -1,4 +1,4 @@
-"""The inner loops of `matmul`: on a weight's expanded tiles, or with both operands in eight bits.
+"""The inner loops of `matmul`: on a weight's dequantised tiles, or with both operands in eight bits.
 
 x, [tokens, 1], and w, [rows, 1], point to the rows' first values. Results are [tokens, rows] float32.
 """
@@ -10,7 +10,7 @@ from latentserve.ops.runtime.policy import ON_GPU
 
 
 @triton.jit
-def sum_expanded(
+def dot_weight_only(
     x: tl.tensor,
     real: tl.tensor,
     values: tl.tensor,
@@ -19,31 +19,31 @@ def sum_expanded(
     LOAD: tl.constexpr,
     COLUMNS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
     if SWAP:
-        total = tl.zeros((rows.shape[0], x.shape[0]), tl.float32)
+        acc = tl.zeros((rows.shape[0], x.shape[0]), tl.float32)
     else:
-        total = tl.zeros((x.shape[0], rows.shape[0]), tl.float32)
-    for step in range((COLUMNS + DEPTH - 1) // DEPTH):
-        columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        if COLUMNS % DEPTH == 0:
+        acc = tl.zeros((x.shape[0], rows.shape[0]), tl.float32)
+    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
+        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        if COLUMNS % BLOCK_K == 0:
             inputs = tl.load(x + columns, real[:, None], other=0.0)
         else:
             inputs = tl.load(x + columns, real[:, None] & (columns < COLUMNS), other=0.0)
-        tile = LOAD(values, scales, rows, step * DEPTH, COLUMNS, SCALE_BLOCK, DEPTH).to(inputs.dtype)
+        tile = LOAD(values, scales, rows, step * BLOCK_K, COLUMNS, SCALE_BLOCK, BLOCK_K).to(inputs.dtype)
         if SWAP:
-            total = tl.dot(tile, tl.trans(inputs), total)
+            acc = tl.dot(tile, tl.trans(inputs), acc)
             if ON_GPU and scales is not None:
-                # Hopper reads an expanded tile from registers while the program runs on, and Triton lets the next
-                # step overwrite them. A use of the sum makes it wait for the product here.
-                total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+                # wgmma reads a dequantised tile from registers while the program runs on, and Triton lets the next
+                # step overwrite them. A use of the sum makes it wait for the MMA here.
+                acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, True, 1)
         else:
-            total = tl.dot(inputs, tl.trans(tile), total)
+            acc = tl.dot(inputs, tl.trans(tile), acc)
     if SWAP:
-        total = tl.trans(total)
-    return total
+        acc = tl.trans(acc)
+    return acc
 
 
 @triton.jit
@@ -53,11 +53,11 @@ def _operands(
     w: tl.tensor,
     start: tl.tensor,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     RAGGED: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    columns = start + tl.arange(0, DEPTH)[None, :]
+    columns = start + tl.arange(0, BLOCK_K)[None, :]
     if RAGGED:
         inputs = tl.load(x + columns, real[:, None] & (columns < COLUMNS), other=0.0)
         tile = tl.load(w + columns, columns < COLUMNS, other=0.0)
@@ -69,24 +69,24 @@ def _operands(
 
 
 @triton.jit
-def sum_int8(
+def dot_int8(
     x: tl.tensor,
     x_scales: tl.tensor,
     real: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
     """Each row has one scale, so the whole sum is exact."""
-    total = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.int32)
-    for step in range((COLUMNS + DEPTH - 1) // DEPTH):
-        left, right = _operands(x, real, w, step * DEPTH, COLUMNS, DEPTH, COLUMNS % DEPTH != 0, SWAP)
-        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    acc = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.int32)
+    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
+        left, right = _operands(x, real, w, step * BLOCK_K, COLUMNS, BLOCK_K, COLUMNS % BLOCK_K != 0, SWAP)
+        acc = tl.dot(left, right, acc, out_dtype=tl.int32)
     if SWAP:
-        total = tl.trans(total)
-    return total.to(tl.float32) * tl.load(x_scales)[:, None] * tl.load(w_scales)[None, :]
+        acc = tl.trans(acc)
+    return acc.to(tl.float32) * tl.load(x_scales)[:, None] * tl.load(w_scales)[None, :]
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def _group_scales(
 
 
 @triton.jit
-def sum_float8(
+def dot_float8(
     x: tl.tensor,
     x_scales: tl.tensor,
     real: tl.tensor,
@@ -110,24 +110,24 @@ def sum_float8(
     UP_SCALES: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
     """Each group of columns is summed apart, then scaled and added in float32: the tensor cores keep fewer bits.
 
     w_scales points to each row's scales. If the rows share them it is one pointer, which halves the work between two
-    products; the odd rows' scales then lie `UP_SCALES` further on. A small tile's product is too short to hide the
+    MMAs; the odd rows' scales then lie `UP_SCALES` further on. A small tile's MMA is too short to hide the
     load of its scales, which are then loaded one group `AHEAD`.
     """
     AHEAD: tl.constexpr = x.shape[0] * w.shape[0] <= 64 * 64
     LAST: tl.constexpr = (COLUMNS - 1) // GROUP
-    total = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.float32)
+    acc = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.float32)
     if AHEAD:
         next_input, next_weight, next_up = _group_scales(x_scales, w_scales, 0, UP_SCALES)
-    for step in range((COLUMNS + DEPTH - 1) // DEPTH):
-        for within in tl.static_range(DEPTH // GROUP):
-            group = step * (DEPTH // GROUP) + within
-            left, right = _operands(x, real, w, group * GROUP, COLUMNS, GROUP, COLUMNS % DEPTH != 0, SWAP)
+    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
+        for within in tl.static_range(BLOCK_K // GROUP):
+            group = step * (BLOCK_K // GROUP) + within
+            left, right = _operands(x, real, w, group * GROUP, COLUMNS, GROUP, COLUMNS % BLOCK_K != 0, SWAP)
             if AHEAD:
                 of_input, of_weight, of_up = next_input, next_weight, next_up
                 next_input, next_weight, next_up = _group_scales(
@@ -144,7 +144,7 @@ def sum_float8(
             else:
                 is_up = tl.arange(0, w.shape[0])[None, :] % 2 == 1
                 scales = tl.where(is_up, (of_input * of_up)[:, None], (of_input * of_weight)[:, None])
-            total += tl.dot(left, right) * scales
+            acc += tl.dot(left, right) * scales
     if SWAP:
-        total = tl.trans(total)
-    return total
+        acc = tl.trans(acc)
+    return acc

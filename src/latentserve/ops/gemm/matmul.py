@@ -1,4 +1,4 @@
-"""Products on tensor cores: dense, by group, or by expert."""
+"""GEMMs on tensor cores: dense, by group, or by expert."""
 
 from math import ceil
 from typing import NamedTuple
@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.gemm.inner_loops import sum_expanded, sum_float8, sum_int8
+from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
 from latentserve.ops.gemm.tiles import Tile
 from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, swiglu, weight_arguments
-from latentserve.ops.quant.kernels import round_groups
+from latentserve.ops.quant.kernels import quantise_groups
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -37,15 +37,15 @@ def expert_block(
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_PADDED: tl.constexpr,
-    TOKENS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The index-th block of pairs: its expert (`EXPERTS` or more past the end), its pairs, and which are real."""
     experts = tl.arange(0, EXPERTS_PADDED)
     sizes = tl.load(counts + experts, experts < EXPERTS, other=0)
-    blocks = tl.cdiv(sizes, TOKENS)
+    blocks = tl.cdiv(sizes, BLOCK_M)
     before = tl.cumsum(blocks, 0) <= index
     expert = tl.sum(before.to(tl.int32))
-    offsets = (index - tl.sum(tl.where(before, blocks, 0))) * TOKENS + tl.arange(0, TOKENS)
+    offsets = (index - tl.sum(tl.where(before, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
     real = offsets < tl.sum(tl.where(experts == expert, sizes, 0))
     return expert, tl.load(members + expert * tokens + offsets, real, other=0), real
 
@@ -70,38 +70,38 @@ def _matmul(
     STORED_COLUMNS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
-    RUNS: tl.constexpr,
-    RUNS_PADDED: tl.constexpr,
-    RUN_ROWS: tl.constexpr,
+    MATRICES: tl.constexpr,
+    MATRICES_PADDED: tl.constexpr,
+    MATRIX_ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     PREFETCH: tl.constexpr,
     UP_SCALES: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (OUTPUTS * (1 + GATED) + ROWS - 1) // ROWS
+    BLOCKS: tl.constexpr = (OUTPUTS * (1 + GATED) + BLOCK_N - 1) // BLOCK_N
     program = tl.program_id(0)
     if counts is None:
-        run = tl.program_id(1)
+        matrix = tl.program_id(1)
         band = program // (_BAND * BLOCKS) * _BAND
-        height = tl.minimum(tl.cdiv(tokens, TOKENS) - band, _BAND)
+        height = tl.minimum(tl.cdiv(tokens, BLOCK_M) - band, _BAND)
         within = program % (_BAND * BLOCKS)
-        block, token = within // height, (band + within % height) * TOKENS + tl.arange(0, TOKENS)
-        real, pairs = token < tokens, token.to(tl.int64) * GROUPS + run
+        block, token = within // height, (band + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+        real, pairs = token < tokens, token.to(tl.int64) * GROUPS + matrix
     else:
         pdl_wait_and_launch()
-        block = program % BLOCKS
-        run, pairs, real = expert_block(program // BLOCKS, counts, members, tokens, RUNS, RUNS_PADDED, TOKENS)
-        if run >= RUNS:
+        block, index = program % BLOCKS, program // BLOCKS
+        matrix, pairs, real = expert_block(index, counts, members, tokens, MATRICES, MATRICES_PADDED, BLOCK_M)
+        if matrix >= MATRICES:
             return
         pairs = pairs.to(tl.int64)
-    first_row = (run + 1).to(tl.int64) * RUN_ROWS - OUTPUTS * (1 + GATED)
-    rows = first_row + output_rows(block, OUTPUTS, ROWS, GATED)
+    first_row = (matrix + 1).to(tl.int64) * MATRIX_ROWS - OUTPUTS * (1 + GATED)
+    rows = first_row + output_rows(block, OUTPUTS, BLOCK_N, GATED)
     if counts is None:
         if PREFETCH:
             prefetch_rows(values, rows, STORED_COLUMNS)
@@ -111,27 +111,27 @@ def _matmul(
     if x_group_stride is not None:
         x += (pairs % GROUPS * x_group_stride)[:, None]
     if x_scales is None:
-        result = sum_expanded(x, real, values, scales, rows, LOAD, COLUMNS, SCALE_BLOCK, DEPTH, SWAP)
+        result = dot_weight_only(x, real, values, scales, rows, LOAD, COLUMNS, SCALE_BLOCK, BLOCK_K, SWAP)
     else:
         SCALES: tl.constexpr = (COLUMNS + SCALE_BLOCK[1] - 1) // SCALE_BLOCK[1]
         x_scales += tl.where(real, pairs // GROUPS if x_group_stride is None else pairs, 0) * SCALES
         w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
         if values.dtype.element_ty == tl.int8:
-            result = sum_int8(x, x_scales, real, w, w_scales, COLUMNS, DEPTH, SWAP)
+            result = dot_int8(x, x_scales, real, w, w_scales, COLUMNS, BLOCK_K, SWAP)
         else:
             if UP_SCALES is not None:
-                w_scales = scales + (first_row + block * (ROWS // (1 + GATED))) // SCALE_BLOCK[0] * SCALES
-            result = sum_float8(x, x_scales, real, w, w_scales, UP_SCALES, COLUMNS, SCALE_BLOCK[1], DEPTH, SWAP)
+                w_scales = scales + (first_row + block * (BLOCK_N // (1 + GATED))) // SCALE_BLOCK[0] * SCALES
+            result = dot_float8(x, x_scales, real, w, w_scales, UP_SCALES, COLUMNS, SCALE_BLOCK[1], BLOCK_K, SWAP)
 
     if GATED:
-        gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
+        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
         result = swiglu(gate, up, LIMIT)
     outputs = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     wanted = real[:, None] & (outputs < OUTPUTS)
     if residual is not None:
         result += tl.load(residual + pairs[:, None] * residual_stride + outputs, wanted).to(tl.float32)
-    if out_scales is not None:  # the block of outputs is one group of the next product's input
-        result, group_scales = round_groups(tl.where(wanted, result, 0.0), None, out.dtype.element_ty, POWER_OF_TWO)
+    if out_scales is not None:  # the block of outputs is one group of the next GEMM's input
+        result, group_scales = quantise_groups(tl.where(wanted, result, 0.0), None, out.dtype.element_ty, POWER_OF_TWO)
         tl.store(out_scales + pairs[:, None] * BLOCKS + block, group_scales, real[:, None])
     tl.store(out + pairs[:, None] * OUTPUTS + outputs, result, wanted)
 
@@ -149,7 +149,7 @@ def matmul(
 ) -> None:
     """Like `matvec`, with an assignment in place of the ids. Pairs that no expert has are left unwritten.
 
-    A rounded x is multiplied in eight bits. A rounded `out` needs a tile that yields one group of its columns.
+    A quantised x is multiplied in eight bits. A quantised `out` needs a tile that yields one group of its columns.
     """
     x, x_scales = x if isinstance(x, QuantisedInput) else (x, None)
     out, out_scales = out if isinstance(out, QuantisedInput) else (out, None)
@@ -158,10 +158,10 @@ def matmul(
     tile = _fitted(tile, x, weight)
     blocks = cdiv(outputs * (1 + gated), tile.n)
     if assignment is None:
-        runs, grid = groups, (cdiv(tokens, tile.m) * blocks, groups)
+        matrices, grid = groups, (cdiv(tokens, tile.m) * blocks, groups)
     else:
-        runs, pairs = assignment.counts.shape[0], tokens * groups
-        grid = ((min(runs, pairs) + pairs // tile.m) * blocks, 1)
+        matrices, pairs = assignment.counts.shape[0], tokens * groups
+        grid = ((min(matrices, pairs) + pairs // tile.m) * blocks, 1)
     launch(
         _matmul,
         grid,
@@ -170,18 +170,18 @@ def matmul(
         *(residual, 0 if residual is None else residual.stride(0)),
         **weight_arguments(weight),
         GROUPS=groups,
-        RUNS=runs,
-        RUNS_PADDED=power_of_two(runs),
-        RUN_ROWS=weight.rows // runs,
+        MATRICES=matrices,
+        MATRICES_PADDED=power_of_two(matrices),
+        MATRIX_ROWS=weight.rows // matrices,
         OUTPUTS=outputs,
         GATED=gated,
         LIMIT=limit,
-        TOKENS=tile.m,
-        ROWS=tile.n,
-        DEPTH=tile.k,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
         SWAP=tile.swap,
         PREFETCH=tile.m <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
-        UP_SCALES=None if x_scales is None else _up_scales(weight, tile, runs, outputs, gated),
+        UP_SCALES=None if x_scales is None else _up_scales(weight, tile, matrices, outputs, gated),
         POWER_OF_TWO=isinstance(weight, Quantised) and weight.encoding.activations == "power_of_two",
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -190,7 +190,7 @@ def matmul(
 
 
 def _fitted(tile: Tile, x: Tensor, weight: Weight) -> Tile:
-    """The tile, cut down to the weight and to the card's shared memory."""
+    """The tile, cut down to the weight and to the GPU's shared memory."""
     column_bytes = (
         tile.m * x.element_size() + tile.n * weight.values.stride(0) * weight.values.element_size() / weight.columns
     )
@@ -203,11 +203,11 @@ def _fitted(tile: Tile, x: Tensor, weight: Weight) -> Tile:
     return tile._replace(k=max(tile.k, 32))
 
 
-def _up_scales(weight: Weight, tile: Tile, runs: int, outputs: int, gated: bool) -> int | None:
-    """See `sum_float8`. None unless a tile's gate rows share their scales, and so do its other rows."""
+def _up_scales(weight: Weight, tile: Tile, matrices: int, outputs: int, gated: bool) -> int | None:
+    """See `dot_float8`. None unless a tile's gate rows share their scales, and so do its other rows."""
     if tile.swap or not isinstance(weight, Quantised):
         return None
     height = weight.block[0]
-    if height % (tile.n // (1 + gated)) or ((gated or runs > 1) and outputs % height):
+    if height % (tile.n // (1 + gated)) or ((gated or matrices > 1) and outputs % height):
         return None
     return gated * outputs // height * weight.scales.shape[1]

@@ -1,4 +1,4 @@
-"""Products with weights, and what is fused around them."""
+"""GEMMs with weights, and what is fused around them."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn,
 _ONEDNN_ELEMENTS = 1 << 18  # for a smaller matrix, setting it up costs more than it saves
 
 
-def product(x: Tensor, matrix: Tensor) -> Tensor:
+def gemm(x: Tensor, matrix: Tensor) -> Tensor:
     """x @ matrix.T. In float32 on a CPU, oneDNN can be twice as fast as the library that PyTorch chooses."""
     if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and matrix.numel() >= _ONEDNN_ELEMENTS and len(x):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix, None, "none", [], "")
@@ -20,7 +20,7 @@ def product(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
-    """gate_up: [tokens, 2 * width]. The limit caps the gate from above, and `up` on both sides."""
+    """gate_up: [tokens, 2 * intermediate]. The limit caps the gate from above, and `up` on both sides."""
     gate, up = gate_up.float().chunk(2, -1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -41,7 +41,7 @@ def linear(
     if norm is not None:
         x = rms_norm.reference(x, norm, normed)
     dtype = out_dtype or x.dtype
-    out = product(x.to(dtype), weight.expand(dtype))
+    out = gemm(x.to(dtype), weight.expand(dtype))
     return out if residual is None else out + residual
 
 
@@ -58,5 +58,5 @@ def grouped_linear(x: Tensor, weight: Weight, *, skip: int = 0, out: Tensor | No
     Returns [tokens, groups, rows / groups - skip]; `out`, if given, is contiguous.
     """
     matrices = weight.expand(x.dtype).view(x.shape[1], -1, weight.columns)[:, skip:]
-    product = torch.einsum("tgc,grc->tgr", x, matrices)
-    return product.contiguous() if out is None else out.copy_(product)
+    result = torch.einsum("tgc,grc->tgr", x, matrices)
+    return result.contiguous() if out is None else out.copy_(result)

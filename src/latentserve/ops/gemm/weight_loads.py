@@ -45,7 +45,7 @@ def prefetch_rows(values: tl.tensor, rows: tl.tensor, STORED_COLUMNS: tl.constex
 
 @triton.jit
 def output_rows(block: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """The weight rows behind a block of outputs. Gate and up rows alternate, so that one product yields both."""
+    """The weight rows behind a block of outputs. Gate and up rows alternate, so that one GEMM yields both."""
     index = tl.arange(0, ROWS)
     if GATED:
         rows = tl.minimum(block * (ROWS // 2) + index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS

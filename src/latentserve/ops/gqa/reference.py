@@ -12,7 +12,7 @@ from latentserve.ops.runtime.dispatch import operation
 
 @operation(kernel="latentserve.ops.gqa.kernels:rotate_and_store")
 def rotate_and_store(qkv: Tensor, heads: int, rope: Rope, cache: CacheRows, batch: Batch) -> None:
-    """Rotate the queries in place, and cache keys and values. qkv: [tokens, heads + 2 * kv heads, width]."""
+    """Rotate the queries in place, and cache keys and values. qkv: [tokens, heads + 2 * kv heads, head_dim]."""
     rotated = (qkv.shape[1] + heads) // 2
     qkv[:, :rotated] = rotate(qkv[:, :rotated], batch.positions, rope)
     cache.write(batch.cache_rows, list(qkv[:, heads:].unbind(1)))
@@ -20,13 +20,13 @@ def rotate_and_store(qkv: Tensor, heads: int, rope: Rope, cache: CacheRows, batc
 
 @operation(kernel="latentserve.ops.gqa.kernels:gqa_attention")
 def gqa_attention(q: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
-    """q: [tokens, heads, width]. Padding gives zeros."""
-    width = q.shape[-1]
-    parts = cache.values.shape[-1] // width
+    """q: [tokens, heads, head_dim]. Padding gives zeros."""
+    head_dim = q.shape[-1]
+    parts = cache.values.shape[-1] // head_dim
     out = q.new_zeros(q.shape)
     for span in batch.host_spans():
-        rows = cache.read(batch.context_rows(span), [width] * parts, q.dtype)
-        keys, values = rows.view(span.end, 2, 1, -1, width).permute(1, 2, 3, 0, 4)
+        rows = cache.read(batch.context_rows(span), [head_dim] * parts, q.dtype)
+        keys, values = rows.view(span.end, 2, 1, -1, head_dim).permute(1, 2, 3, 0, 4)
         visible = None
         if span.length > 1:
             visible = torch.ones(span.length, span.end, dtype=torch.bool, device=q.device).tril(span.start)

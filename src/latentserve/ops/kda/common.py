@@ -1,14 +1,14 @@
-"""What the recurrent and the chunked kernels of delta attention share."""
+"""What the recurrent and the chunked kernels of KDA share."""
 
 import triton
 import triton.language as tl
 
-from latentserve.ops.kda import reference as delta_attention
+from latentserve.ops.kda import reference
 from latentserve.ops.kda.reference import KDACache, KDAWeights
 from latentserve.ops.runtime.numerics import LOG2_E
 
-TAPS = tl.constexpr(delta_attention.TAPS)
-LENGTH_EPS = tl.constexpr(delta_attention.LENGTH_EPS)
+TAPS = tl.constexpr(reference.TAPS)
+LENGTH_EPS = tl.constexpr(reference.LENGTH_EPS)
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(2**LEVELS.value)
 # A step reads and writes a state once. Kept in L2, it would push out those that were fetched ahead.
@@ -70,9 +70,10 @@ def ring_row(
 
 @triton.jit
 def state_cells(
-    cache: KDACache, slot: tl.tensor, head: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
+    cache: KDACache, slot: tl.tensor, head: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:
-    return cache.state + (slot * HEADS + head) * (WIDTH * WIDTH) + (tl.arange(0, WIDTH)[:, None] * WIDTH + columns)
+    matrix = cache.state + (slot * HEADS + head) * (HEAD_DIM * HEAD_DIM)
+    return matrix + (tl.arange(0, HEAD_DIM)[:, None] * HEAD_DIM + columns)
 
 
 @triton.jit
@@ -83,21 +84,21 @@ def state_before(
     head: tl.tensor,
     columns: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     DRAFTS: tl.constexpr,
 ) -> tl.tensor:
     """Some columns of the state after `start` tokens: the stored one, with the accepted drafts folded in."""
-    state = tl.load(state_cells(cache, slot, head, columns, HEADS, WIDTH), start > 0, 0.0, eviction_policy=USED_ONCE)
+    state = tl.load(state_cells(cache, slot, head, columns, HEADS, HEAD_DIM), start > 0, 0.0, eviction_policy=USED_ONCE)
     if DRAFTS:
-        CHANNELS: tl.constexpr = HEADS * WIDTH
+        CHANNELS: tl.constexpr = HEADS * HEAD_DIM
         for position in range(tl.load(cache.settled + slot * HEADS + head, start > 0, 0), start):
-            update = ring_row(cache.updates, slot, position, DRAFTS, CHANNELS) + head * WIDTH
-            decay, key = tl.load(update + tl.arange(0, WIDTH)), tl.load(update + CHANNELS + tl.arange(0, WIDTH))
-            state = written(state * decay[:, None], key, tl.load(update + 2 * CHANNELS + columns))
+            update = ring_row(cache.updates, slot, position, DRAFTS, CHANNELS) + head * HEAD_DIM
+            decay, key = tl.load(update + tl.arange(0, HEAD_DIM)), tl.load(update + CHANNELS + tl.arange(0, HEAD_DIM))
+            state = add_outer(state * decay[:, None], key, tl.load(update + 2 * CHANNELS + columns))
     return state
 
 
 @triton.jit
-def written(state: tl.tensor, key: tl.tensor, correction: tl.tensor) -> tl.tensor:
+def add_outer(state: tl.tensor, key: tl.tensor, v_new: tl.tensor) -> tl.tensor:
     """An explicit fma, so that a draft folded in later is rounded as it was at first."""
-    return tl.fma(tl.broadcast_to(key[:, None], state.shape), tl.broadcast_to(correction[None, :], state.shape), state)
+    return tl.fma(tl.broadcast_to(key[:, None], state.shape), tl.broadcast_to(v_new[None, :], state.shape), state)

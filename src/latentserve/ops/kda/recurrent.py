@@ -1,38 +1,35 @@
-"""Delta attention for decode spans: one program takes a head of a sequence from convolution to gated norm."""
+"""KDA for decode spans: one program takes a head of a sequence from convolution to gated norm."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import Batch
-from latentserve.ops.kda import common as parts
+from latentserve.ops.kda import common
 from latentserve.ops.kda.common import TAPS, USED_ONCE
 from latentserve.ops.kda.reference import KDACache, KDAInputs, KDAWeights
 from latentserve.ops.runtime.launch import cdiv, launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch, prefetch
 from latentserve.ops.runtime.policy import policy
 
-SETTINGS = {"num_warps": 4}
-
 
 def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
-    _, heads, width = out.shape
+    _, heads, head_dim = out.shape
     launch(
-        _recur,
+        _kda_recurrent,
         (heads, batch.num_decode_spans),
         *(inputs, tuple(each.stride(0) for each in inputs), weights, cache),
         *(batch.spans, batch.token_slots, out, batch.num_decode_tokens),
         HEADS=heads,
-        WIDTH=width,
+        HEAD_DIM=head_dim,
         DRAFTS=cache.drafts,
         AHEAD=cdiv(policy().multiprocessors, heads),  # further ahead, states leave L2 before they are read
         pdl=True,
-        **SETTINGS,
     )
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _recur(
+def _kda_recurrent(
     inputs: KDAInputs,
     strides: tl.tuple,
     weights: KDAWeights,
@@ -42,31 +39,31 @@ def _recur(
     out: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     DRAFTS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    CHANNELS: tl.constexpr = HEADS * WIDTH
+    CHANNELS: tl.constexpr = HEADS * HEAD_DIM
     RECENT: tl.constexpr = TAPS - 1 + DRAFTS
-    head, index, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
-    channels = head * WIDTH + lanes
-    slot, start, length, first_row = parts.read_span(spans, index)
+    head, index, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, HEAD_DIM)
+    channels = head * HEAD_DIM + lanes
+    slot, start, length, first_row = common.read_span(spans, index)
     is_padding = tl.load(token_slots + index) < 0  # of the token with this index, which may be another span's
     settled = tl.maximum(start + 1, start + length - DRAFTS)
 
     # The slot was last written before the batch's own tensors were, so it too may be read ahead of the wait.
-    state = parts.state_before(cache, slot, start, head, lanes, HEADS, WIDTH, DRAFTS)
+    state = common.state_before(cache, slot, start, head, lanes, HEADS, HEAD_DIM, DRAFTS)
     q_window = _window(cache.recent, channels, slot, start, RECENT, CHANNELS)
     k_window = _window(cache.recent, CHANNELS + channels, slot, start, RECENT, CHANNELS)
     v_window = _window(cache.recent, 2 * CHANNELS + channels, slot, start, RECENT, CHANNELS)
     q_taps, k_taps = _taps(weights.q_taps, channels), _taps(weights.k_taps, channels)
     v_taps, norm_weight = _taps(weights.v_taps, channels), tl.load(weights.norm.weight + lanes)
-    rate, decay_bias = parts.log2_rate(weights, head), tl.load(weights.decay_bias + channels)
-    # Few programs fit on the card, and memory would idle while they compute. So each fetches a later one's state.
+    rate, decay_bias = common.log2_rate(weights, head), tl.load(weights.decay_bias + channels)
+    # Few programs fit on the GPU, and memory would idle while they compute. So each fetches a later one's state.
     later = tl.load(spans + 4 * (index + AHEAD), index + AHEAD < tl.num_programs(1), -1)
     if later >= 0:
-        lines = tl.arange(0, WIDTH * WIDTH // 32) * 32
-        prefetch(cache.state + (later.to(tl.int64) * HEADS + head) * (WIDTH * WIDTH) + lines)
+        lines = tl.arange(0, HEAD_DIM * HEAD_DIM // 32) * 32
+        prefetch(cache.state + (later.to(tl.int64) * HEADS + head) * (HEAD_DIM * HEAD_DIM) + lines)
     tl.debug_barrier()  # the rings are about to be overwritten
     pdl_wait_and_launch()
 
@@ -75,28 +72,28 @@ def _recur(
         qkv, gates = inputs.qkv + row * strides[0] + channels, inputs.gates + row * strides[1] + channels
         new_q, new_k, new_v = tl.load(qkv), tl.load(qkv + CHANNELS), tl.load(qkv + 2 * CHANNELS)
         decay_gate, out_gate = tl.load(gates), tl.load(gates + CHANNELS)
-        beta = parts.sigmoid(tl.load(inputs.beta + row * strides[2] + head).to(tl.float32))
+        beta = common.sigmoid(tl.load(inputs.beta + row * strides[2] + head).to(tl.float32))
         _store_three(
-            parts.ring_row(cache.recent, slot, position, RECENT, CHANNELS) + channels, new_q, new_k, new_v, CHANNELS
+            common.ring_row(cache.recent, slot, position, RECENT, CHANNELS) + channels, new_q, new_k, new_v, CHANNELS
         )
 
         q, q_window = _convolve(q_window, new_q, q_taps)
         k, k_window = _convolve(k_window, new_k, k_taps)
         v, v_window = _convolve(v_window, new_v, v_taps)
-        q, k = parts.unit_length(q) * WIDTH**-0.5, parts.unit_length(k)
-        decay = tl.exp2(rate * parts.softplus(decay_gate.to(tl.float32) + decay_bias))
+        q, k = common.unit_length(q) * HEAD_DIM**-0.5, common.unit_length(k)
+        decay = tl.exp2(rate * common.softplus(decay_gate.to(tl.float32) + decay_bias))
 
         state *= decay[:, None]
-        correction = beta * (v - tl.sum(state * k[:, None], 0))
-        state = parts.written(state, k, correction)
-        cells = parts.state_cells(cache, slot, head, lanes, HEADS, WIDTH)
+        v_new = beta * (v - tl.sum(state * k[:, None], 0))
+        state = common.add_outer(state, k, v_new)
+        cells = common.state_cells(cache, slot, head, lanes, HEADS, HEAD_DIM)
         tl.store(cells, state, position + 1 == settled, eviction_policy=USED_ONCE)
-        result = parts.gated_norm(tl.sum(state * q[:, None], 0), out_gate, norm_weight, weights.norm.eps)
+        result = common.gated_norm(tl.sum(state * q[:, None], 0), out_gate, norm_weight, weights.norm.eps)
         tl.store(out + row * CHANNELS + channels, result)
         if DRAFTS:
             if position >= settled:
-                update = parts.ring_row(cache.updates, slot, position, DRAFTS, CHANNELS) + channels
-                _store_three(update, decay, k, correction, CHANNELS)
+                update = common.ring_row(cache.updates, slot, position, DRAFTS, CHANNELS) + channels
+                _store_three(update, decay, k, v_new, CHANNELS)
 
     if DRAFTS:
         tl.store(cache.settled + slot * HEADS + head, settled, length > 0)
@@ -111,9 +108,9 @@ def _window(
 ) -> tl.tuple:
     """The three rows before `start`, oldest first."""
     return (
-        tl.load(parts.ring_row(ring, slot, start - 3, ROWS, CHANNELS) + channels, start >= 3, 0.0),
-        tl.load(parts.ring_row(ring, slot, start - 2, ROWS, CHANNELS) + channels, start >= 2, 0.0),
-        tl.load(parts.ring_row(ring, slot, start - 1, ROWS, CHANNELS) + channels, start >= 1, 0.0),
+        tl.load(common.ring_row(ring, slot, start - 3, ROWS, CHANNELS) + channels, start >= 3, 0.0),
+        tl.load(common.ring_row(ring, slot, start - 2, ROWS, CHANNELS) + channels, start >= 2, 0.0),
+        tl.load(common.ring_row(ring, slot, start - 1, ROWS, CHANNELS) + channels, start >= 1, 0.0),
     )
 
 
@@ -127,7 +124,7 @@ def _taps(taps: tl.tensor, channels: tl.tensor) -> tl.tuple:
 def _convolve(window: tl.tuple, new: tl.tensor, taps: tl.tuple) -> tl.tuple:
     """The activated sum, and the next token's window."""
     total = window[0] * taps[0] + window[1] * taps[1] + window[2] * taps[2] + new * taps[3]
-    return total * parts.sigmoid(total), (window[1], window[2], new)
+    return total * common.sigmoid(total), (window[1], window[2], new)
 
 
 @triton.jit

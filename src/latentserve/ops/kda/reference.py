@@ -1,9 +1,9 @@
 """Kimi Delta Attention, between its input and output projections.
 
 Queries, keys and values pass a short causal convolution and SiLU; queries and keys are then scaled to length one.
-Each head keeps a float32 matrix S, [key width, value width], and each token does
+Each head keeps a float32 matrix S, [head_dim of keys, of values], and each token does
 
-    S = decay[:, None] * S;   S = S + outer(k, beta * (v - k @ S));   out = q @ S / sqrt(width)
+    S = decay[:, None] * S;   S = S + outer(k, beta * (v - k @ S));   out = q @ S / sqrt(head_dim)
 
 The output is RMS-normalised by head, and gated.
 
@@ -29,24 +29,24 @@ LENGTH_EPS = 1e-6  # added to the squared length of queries and keys
 class KDAInputs(NamedTuple):
     """Projections of the whole batch, before any activation. Each is contiguous within a token."""
 
-    qkv: Tensor  # [tokens, 3, heads, width]
-    gates: Tensor  # [tokens, 2, heads, width]: of the decay, then of the output
+    qkv: Tensor  # [tokens, 3, heads, head_dim]
+    gates: Tensor  # [tokens, 2, heads, head_dim]: of the decay, then of the output
     beta: Tensor  # [tokens, heads]
 
 
 class KDAWeights(NamedTuple):
-    q_taps: Tensor  # [heads * width, TAPS] float32, oldest token first
+    q_taps: Tensor  # [heads * head_dim, TAPS] float32, oldest token first
     k_taps: Tensor
     v_taps: Tensor
     log_rate: Tensor  # [heads] float32. log(decay) = -exp(log_rate) * softplus(gate + decay_bias)
-    decay_bias: Tensor  # [heads * width] float32
+    decay_bias: Tensor  # [heads * head_dim] float32
     norm: Norm
 
 
 class KDACache(NamedTuple):
-    state: Tensor  # [slots, heads, width, width] float32
-    recent: Tensor  # [slots, TAPS - 1 + drafts, 3, heads, width]: a ring of qkv
-    updates: Tensor  # [slots, drafts, 3, heads, width] float32: a ring of decay, key and beta * (v - k @ S)
+    state: Tensor  # [slots, heads, head_dim, head_dim] float32
+    recent: Tensor  # [slots, TAPS - 1 + drafts, 3, heads, head_dim]: a ring of qkv
+    updates: Tensor  # [slots, drafts, 3, heads, head_dim] float32: a ring of decay, key and beta * (v - k @ S)
     settled: Tensor  # [slots, heads] int32: the tokens that `state` covers. Unused without drafts.
 
     @property
@@ -56,7 +56,7 @@ class KDACache(NamedTuple):
 
 @operation(kernel="latentserve.ops.kda.recurrent:kda_recurrent")
 def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
-    """Fill the decode spans' rows of out, [tokens, heads, width], which is contiguous. Padding gives zeros."""
+    """Fill the decode spans' rows of out, [tokens, heads, head_dim], which is contiguous. Padding gives zeros."""
     out[: batch.num_decode_tokens] = 0
     for span in batch.host_spans()[: batch.num_decode_spans]:
         out[span.rows] = _run_span(inputs, weights, cache, span, max(span.start + 1, span.end - cache.drafts))
@@ -101,13 +101,13 @@ def _run_span(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, span: Spa
 
     state, read = _state_before(span, cache), torch.empty_like(v)
     for t, position in enumerate(range(span.start, span.end)):
-        correction = beta[t] * (v[t] - _read(state, k[t] * decay[t]))
-        _update(state, decay[t], k[t], correction)
+        v_new = beta[t] * (v[t] - _read(state, k[t] * decay[t]))
+        _update(state, decay[t], k[t], v_new)
         read[t] = _read(state, q[t])
         if position + 1 == settled:
             cache.state[span.slot] = state
         elif position >= settled:
-            cache.updates[span.slot, position % cache.drafts] = torch.stack([decay[t], k[t], correction])
+            cache.updates[span.slot, position % cache.drafts] = torch.stack([decay[t], k[t], v_new])
     if cache.drafts:
         cache.settled[span.slot] = settled
     return rms_norm.reference(read * q.shape[-1] ** -0.5, weights.norm) * out_gate.sigmoid()
@@ -138,5 +138,5 @@ def _read(state: Tensor, key: Tensor) -> Tensor:
     return torch.bmm(key[:, None], state)[:, 0]
 
 
-def _update(state: Tensor, decay: Tensor, key: Tensor, correction: Tensor) -> None:
-    state.mul_(decay[..., None]).addcmul_(key[..., None], correction[:, None])
+def _update(state: Tensor, decay: Tensor, key: Tensor, v_new: Tensor) -> None:
+    state.mul_(decay[..., None]).addcmul_(key[..., None], v_new[:, None])

@@ -9,7 +9,7 @@ from latentserve.ops.quant.reference import LARGEST, SMALLEST_RANGE
 
 
 class CacheRows(NamedTuple):
-    """A row is cut into parts (the latent and its rotary key; or heads), and eight-bit rows have a scale for each."""
+    """A row is cut into parts (the latent and its RoPE key; or heads), and eight-bit rows have a scale for each."""
 
     values: Tensor  # [rows, width], contiguous
     scales: Tensor | None = None  # [rows, parts] float32

@@ -23,7 +23,7 @@ class Units(NamedTuple):
         return cls(tensors, word, torch.tensor(columns, device=tensors[0].device).T.contiguous())
 
 
-@operation(kernel="latentserve.ops.kv.units_kernels:move_units")
+@operation(kernel="latentserve.ops.kv.kernels:move_units")
 def move_units(units: Units, ids: Tensor, rows: Tensor, pack: bool) -> None:
     """Copy the units `ids` to `rows`, [len(ids), all tensors' bytes] uint8, if `pack`; else from them."""
     for tensor, part in zip(units.tensors, rows.split([tensor.shape[1] for tensor in units.tensors], 1), strict=True):

@@ -1,4 +1,4 @@
-"""Hyper-connections in three kernels: the logits in parts, then the block's input beside the shares, then the mix."""
+"""mHC in three kernels: the logits in parts, then the block's input beside the shares, then the mix."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.mhc import reference as hyper
+from latentserve.ops.mhc import reference
 from latentserve.ops.mhc.reference import StreamMixer
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
-STREAMS, SHARES = tl.constexpr(hyper.STREAMS), tl.constexpr(hyper.SHARES)
+STREAMS, SHARES = tl.constexpr(reference.STREAMS), tl.constexpr(reference.SHARES)
 # A part of a token's logits is a row of this width, and ends with that part of the streams' sum of squares.
 PART = tl.constexpr(32)
 
@@ -161,7 +161,7 @@ def _write_streams(
 
 def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
     tokens, columns = streams.shape
-    hidden, tile = columns // hyper.STREAMS, TILES["few" if tokens <= FEW_TOKENS else "many"]
+    hidden, tile = columns // reference.STREAMS, TILES["few" if tokens <= FEW_TOKENS else "many"]
     count = cdiv(columns, tile.span)
     parts = streams.new_empty(tokens, count, PART.value, dtype=torch.float32)
     launch(
@@ -172,7 +172,7 @@ def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
         num_warps=tile.warps,
         pdl=True,
     )
-    x, shares = streams.new_empty(tokens, hidden), parts.new_empty(tokens, hyper.SHARES * mixer.writes)
+    x, shares = streams.new_empty(tokens, hidden), parts.new_empty(tokens, reference.SHARES * mixer.writes)
     programs = cdiv(hidden, READ_COLUMNS) + mixer.writes
     launch(
         _read_streams,

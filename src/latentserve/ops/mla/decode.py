@@ -1,7 +1,7 @@
-"""Latent attention in its absorbed form.
+"""MLA decode: the absorbed form, with split-KV.
 
-The step's contexts are cut into pieces of about equal length, enough of them to fill the card, and a token's partial
-results are then merged. The cuts are made on the device, so that one CUDA graph serves any mix of lengths.
+The step's contexts are cut into splits of about equal length, enough of them to fill the GPU, and a token's partial
+results are then merged by their LSEs. Splits are planned on the device, so one CUDA graph serves any lengths.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.tiles import pick
+from latentserve.ops.kv.kernels import as_bytes, load_unscaled
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled
 from latentserve.ops.mla import tiles
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
@@ -22,9 +22,9 @@ from latentserve.ops.runtime.pdl import fence, pdl_launch_dependents, pdl_wait, 
 from latentserve.ops.runtime.policy import policy, try_hopper
 
 
-class Pieces(NamedTuple):
-    table: Tensor  # [most pieces, 4] int32: token (-1 if unused), slot, first and last-plus-one position
-    of_token: Tensor  # [tokens, 2] int32: its first piece, and how many it has
+class Splits(NamedTuple):
+    table: Tensor  # [most splits, 4] int32: token (-1 if unused), slot, first and last-plus-one position
+    of_token: Tensor  # [tokens, 2] int32: its first split, and how many it has
 
 
 @triton.jit
@@ -36,12 +36,12 @@ def _context_blocks(
 
 
 @triton.jit
-def _piece_count(blocks: tl.tensor, total: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _split_count(blocks: tl.tensor, total: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.minimum(blocks * wanted // total, blocks), 1).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["tokens", "wanted"])
-def _cut(
+def _plan_splits(
     positions: tl.tensor,
     token_slots: tl.tensor,
     table: tl.tensor,
@@ -57,108 +57,105 @@ def _cut(
         total += tl.sum(_context_blocks(positions, token_slots, start + lane, tokens, KEYS))
     total = tl.maximum(total, 1)
     for start in range(0, token, BLOCK):
-        counts = _piece_count(_context_blocks(positions, token_slots, start + lane, tokens, KEYS), total, wanted)
+        counts = _split_count(_context_blocks(positions, token_slots, start + lane, tokens, KEYS), total, wanted)
         first += tl.sum(tl.where(start + lane < token, counts, 0))
     blocks = _context_blocks(positions, token_slots, token, tokens, KEYS)
-    count, slot, length = (
-        _piece_count(blocks, total, wanted),
-        tl.load(token_slots + token),
-        tl.load(positions + token) + 1,
-    )
+    count = _split_count(blocks, total, wanted)
+    slot, length = tl.load(token_slots + token), tl.load(positions + token) + 1
     tl.store(of_token + 2 * token, first)
     tl.store(of_token + 2 * token + 1, count)
     entries = tl.where(token == tokens - 1, tokens + wanted - first, count)  # the last token marks the unused ones
     for start in range(0, entries, BLOCK):
-        piece = start + lane
-        entry, inside = table + 4 * (first + piece), piece < entries
-        tl.store(entry, tl.where(piece < count, token, -1), inside)
+        split = start + lane
+        entry, inside = table + 4 * (first + split), split < entries
+        tl.store(entry, tl.where(split < count, token, -1), inside)
         tl.store(entry + 1, slot, inside)
-        tl.store(entry + 2, piece * blocks // count * KEYS, inside)
-        tl.store(entry + 3, tl.minimum((piece + 1) * blocks // count * KEYS, length), inside)
+        tl.store(entry + 2, split * blocks // count * KEYS, inside)
+        tl.store(entry + 3, tl.minimum((split + 1) * blocks // count * KEYS, length), inside)
 
 
-def cut_contexts(batch: Batch, wanted: int, keys: int) -> Pieces:
-    """Pieces start at multiples of `keys`. A padding token has one piece, which is empty."""
+def plan_splits(batch: Batch, wanted: int, keys: int) -> Splits:
+    """Splits start at multiples of `keys`. A padding token has one split, which is empty."""
     tokens, positions = batch.num_decode_tokens, batch.positions
-    pieces = Pieces(positions.new_empty(tokens + wanted, 4), positions.new_empty(tokens, 2))
-    launch(_cut, (tokens,), positions, batch.token_slots, *pieces, tokens, wanted, keys, 256)
+    splits = Splits(positions.new_empty(tokens + wanted, 4), positions.new_empty(tokens, 2))
+    launch(_plan_splits, (tokens,), positions, batch.token_slots, *splits, tokens, wanted, keys, 256)
     fence()
-    return pieces
+    return splits
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _attend(
+def _mla_decode(
     q_latent: tl.tensor,
-    q_rotary: tl.tensor,
-    rotary_stride: int,
-    rotary_head_stride: int,
+    q_rope: tl.tensor,
+    rope_stride: int,
+    rope_head_stride: int,
     cache: tl.tensor,
     cache_scales: tl.tensor,
     page_table: tl.tensor,
     table_stride: int,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     partial: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     scale: float,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    ROTARY: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     HEAD_BLOCKS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
-    WIDTH: tl.constexpr = RANK + ROTARY
+    ROW_DIM: tl.constexpr = RANK + ROPE_DIM
     DTYPE: tl.constexpr = q_latent.dtype.element_ty
-    piece = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
-    token = tl.load(pieces + 4 * piece).to(tl.int64)
-    if token < 0:  # it need not wait, since the first piece is always used and does
+    split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
+    token = tl.load(splits + 4 * split).to(tl.int64)
+    if token < 0:  # it need not wait, since the first split is always used and does
         return
-    start, end = tl.load(pieces + 4 * piece + 2), tl.load(pieces + 4 * piece + 3)
-    pages = page_table + tl.maximum(tl.load(pieces + 4 * piece + 1), 0) * table_stride
+    start, end = tl.load(splits + 4 * split + 2), tl.load(splits + 4 * split + 3)
+    pages = page_table + tl.maximum(tl.load(splits + 4 * split + 1), 0) * table_stride
     heads = tl.program_id(0) % HEAD_BLOCKS * QUERIES + tl.arange(0, QUERIES)
-    rank, rotary, keys = tl.arange(0, RANK)[None, :], tl.arange(0, ROTARY)[None, :], tl.arange(0, KEYS)
+    rank, rope, keys = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE_DIM)[None, :], tl.arange(0, KEYS)
     if start < end:
         first_row = tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE
-        prefetch(cache + first_row * WIDTH + tl.minimum(tl.arange(0, KEYS * 16) * 64, KEYS * WIDTH - 1))
+        prefetch(cache + first_row * ROW_DIM + tl.minimum(tl.arange(0, KEYS * 16) * 64, KEYS * ROW_DIM - 1))
     pdl_wait_and_launch()
 
     real = heads[:, None] < HEADS
     queries = tl.load(q_latent + (token * HEADS + heads[:, None]) * RANK + rank, real, other=0.0)
-    turned = tl.load(q_rotary + token * rotary_stride + heads[:, None] * rotary_head_stride + rotary, real, other=0.0)
-    best, total = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
-    mean = tl.zeros((QUERIES, RANK), tl.float32)
+    rope_queries = tl.load(q_rope + token * rope_stride + heads[:, None] * rope_head_stride + rope, real, other=0.0)
+    row_max, total = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
+    acc = tl.zeros((QUERIES, RANK), tl.float32)
     for position in range(start, end, KEYS):
         rows = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE + keys
         seen = position + keys < end
-        latents = load_unscaled(cache + rows[:, None] * WIDTH + rank, seen[:, None], DTYPE)
-        shared_keys = load_unscaled(cache + rows[:, None] * WIDTH + RANK + rotary, seen[:, None], DTYPE)
-        scores, rotary_scores = tl.dot(queries, tl.trans(latents)), tl.dot(turned, tl.trans(shared_keys))
+        latents = load_unscaled(cache + rows[:, None] * ROW_DIM + rank, seen[:, None], DTYPE)
+        rope_keys = load_unscaled(cache + rows[:, None] * ROW_DIM + RANK + rope, seen[:, None], DTYPE)
+        scores, rope_scores = tl.dot(queries, tl.trans(latents)), tl.dot(rope_queries, tl.trans(rope_keys))
         if cache_scales is not None:
             latent_scales = tl.load(cache_scales + 2 * rows, seen, other=0.0)[None, :]
             scores *= latent_scales
-            rotary_scores *= tl.load(cache_scales + 2 * rows + 1, seen, other=0.0)[None, :]
-        scores = tl.where(seen[None, :], (scores + rotary_scores) * scale, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        odds, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        best, total = new_best, total * decay + tl.sum(odds, 1)
+            rope_scores *= tl.load(cache_scales + 2 * rows + 1, seen, other=0.0)[None, :]
+        scores = tl.where(seen[None, :], (scores + rope_scores) * scale, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, total = new_max, total * decay + tl.sum(probs, 1)
         if cache_scales is not None:
-            odds *= latent_scales
-        mean = tl.dot(odds.to(DTYPE), latents, mean * decay[:, None])
-    total = tl.maximum(total, 1.0)  # below 1 only for an empty piece
-    tl.store(partial + (piece * HEADS + heads[:, None]) * RANK + rank, mean * (1 / total)[:, None], real)
-    tl.store(log_sums + piece * HEADS + heads, best + tl.log2(total), heads < HEADS)
+            probs *= latent_scales
+        acc = tl.dot(probs.to(DTYPE), latents, acc * decay[:, None])
+    total = tl.maximum(total, 1.0)  # below 1 only for an empty split
+    tl.store(partial + (split * HEADS + heads[:, None]) * RANK + rank, acc * (1 / total)[:, None], real)
+    tl.store(lse + split * HEADS + heads, row_max + tl.log2(total), heads < HEADS)
 
 
 @triton.jit
-def _merge(
+def _merge_splits(
     partial: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     of_token: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    PIECES: tl.constexpr,
+    SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     EAGER: tl.constexpr,
 ) -> None:
@@ -168,54 +165,54 @@ def _merge(
     if EAGER:
         pdl_launch_dependents()
     pdl_wait()
-    # A finite start keeps empty pieces, whose sums are -inf, from making NaN.
-    best, total, mean = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, count, PIECES):
-        piece = start + tl.arange(0, PIECES)
-        rows = (first + piece) * HEADS + head
-        sums = tl.load(log_sums + rows, piece < count, other=-float("inf"))
-        means = tl.load(partial + rows[:, None] * RANK + columns[None, :], piece[:, None] < count, other=0.0)
-        new_best = tl.maximum(best, tl.max(sums))
-        odds, decay = tl.exp2(sums - new_best), tl.exp2(best - new_best)
-        best, total = new_best, total * decay + tl.sum(odds)
-        mean = mean * decay + tl.sum(means.to(tl.float32) * odds[:, None], 0)
+    # A finite start keeps empty splits, whose LSEs are -inf, from making NaN.
+    row_max, total, acc = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, count, SPLITS):
+        split = start + tl.arange(0, SPLITS)
+        rows = (first + split) * HEADS + head
+        lses = tl.load(lse + rows, split < count, other=-float("inf"))
+        partials = tl.load(partial + rows[:, None] * RANK + columns[None, :], split[:, None] < count, other=0.0)
+        new_max = tl.maximum(row_max, tl.max(lses))
+        probs, decay = tl.exp2(lses - new_max), tl.exp2(row_max - new_max)
+        row_max, total = new_max, total * decay + tl.sum(probs)
+        acc = acc * decay + tl.sum(partials.to(tl.float32) * probs[:, None], 0)
     pdl_launch_dependents()
-    tl.store(out + (token * HEADS + head) * RANK + columns, mean / tl.maximum(total, 1.0))
+    tl.store(out + (token * HEADS + head) * RANK + columns, acc / tl.maximum(total, 1.0))
 
 
-def merge(partial: Tensor, log_sums: Tensor, of_token: Tensor) -> Tensor:
-    """Weigh each token's pieces, [pieces, heads, rank], by the base-2 logarithms of their softmax denominators."""
+def merge(partial: Tensor, lse: Tensor, of_token: Tensor) -> Tensor:
+    """Weigh each token's splits, [splits, heads, rank], by their LSEs, which are to the base 2."""
     tokens, (_, heads, rank) = of_token.shape[0], partial.shape
     out = partial.new_empty(tokens, heads, rank)
-    pieces, block, warps, eager = pick(tiles.MERGE, tokens)
+    splits, block, warps, eager = pick(tiles.MERGE, tokens)
     block = min(block, rank)
-    arguments = partial, log_sums, of_token, out, heads, rank, pieces, block, eager
-    launch(_merge, (tokens, heads, rank // block), *arguments, num_warps=warps, pdl=True)
+    arguments = partial, lse, of_token, out, heads, rank, splits, block, eager
+    launch(_merge_splits, (tokens, heads, rank // block), *arguments, num_warps=warps, pdl=True)
     return out
 
 
-def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
-    q_latent, q_rotary, (_, heads, rank) = q_latent.contiguous(), dense_rows(q_rotary), q_latent.shape
+def mla_decode(q_latent: Tensor, q_rope: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
+    q_latent, q_rope, (_, heads, rank) = q_latent.contiguous(), dense_rows(q_rope), q_latent.shape
     tile = pick(tiles.DECODE, heads)
     if not policy().wgmma or cache.scales is not None:
         tile = tiles.AttentionTile(min(max(power_of_two(heads), 16), 32), 32, 4, 2, programs=2)
     head_blocks = cdiv(heads, tile.queries)
     wanted = max(policy().multiprocessors * tile.programs // head_blocks, 1)
-    pieces = batch.once(("pieces", wanted, tile.keys), lambda: cut_contexts(batch, wanted, tile.keys))
-    most = pieces.table.shape[0]
-    partial, log_sums = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
-    suits = tiles.hopper_decode_takes(heads, rank, q_rotary.shape[2]) and cache.scales is None and batch.page_size == 64
-    arguments = q_latent, q_rotary, cache, batch, pieces.table, partial, log_sums, scale * LOG2_E.value
+    splits = batch.once(("splits", wanted, tile.keys), lambda: plan_splits(batch, wanted, tile.keys))
+    most = splits.table.shape[0]
+    partial, lse = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
+    suits = tiles.hopper_decode_takes(heads, rank, q_rope.shape[2]) and cache.scales is None and batch.page_size == 64
+    arguments = q_latent, q_rope, cache, batch, splits.table, partial, lse, scale * LOG2_E.value
     if suits and try_hopper("latentserve.ops.mla.decode_hopper:attend", heads, *arguments):
-        return merge(partial, log_sums, pieces.of_token)
+        return merge(partial, lse, splits.of_token)
     launch(
-        _attend,
+        _mla_decode,
         (most * head_blocks,),
-        *(q_latent, q_rotary, q_rotary.stride(0), q_rotary.stride(1), as_bytes(cache.values), cache.scales),
-        *(batch.page_table, batch.page_table.stride(0), pieces.table, partial, log_sums, scale * LOG2_E.value),
-        *(heads, rank, q_rotary.shape[2], batch.page_size, tile.queries, tile.keys),
+        *(q_latent, q_rope, q_rope.stride(0), q_rope.stride(1), as_bytes(cache.values), cache.scales),
+        *(batch.page_table, batch.page_table.stride(0), splits.table, partial, lse, scale * LOG2_E.value),
+        *(heads, rank, q_rope.shape[2], batch.page_size, tile.queries, tile.keys),
         num_warps=tile.warps,
         num_stages=tile.stages,
         pdl=True,
     )
-    return merge(partial, log_sums, pieces.of_token)
+    return merge(partial, lse, splits.of_token)

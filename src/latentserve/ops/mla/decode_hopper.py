@@ -1,7 +1,7 @@
-"""The inner loop of absorbed attention on Hopper, in Gluon, where warps can be given different jobs.
+"""MLA decode on Hopper, warp-specialised in Gluon, for plain caches. Sparse attention shares its loop.
 
-A program has 64 heads of one token. Four warps score a tile of 64 rows. Meanwhile eight others add up the tile before
-it, half of the columns to each warp group, and then gather the tile after it into the buffer that this frees.
+A program has 64 heads of one token. Four warps score a tile of 64 rows. Meanwhile eight others accumulate the tile
+before it, half of the columns to each warp group, and then gather the tile after it into the buffer that this frees.
 
 A source of rows is (cache, list, count). The list names each row or, with PAGED, each page of 64 rows.
 """
@@ -23,9 +23,9 @@ from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
-WARPS = 8  # to launch with: those that add up
-TILE = gl.constexpr(64)  # heads, rows of a tile, and the rotary width
-WIDTH = gl.constexpr(512)
+WARPS = 8  # to launch with: those that accumulate
+TILE = gl.constexpr(64)  # heads, rows of a tile, and the RoPE dimensions
+RANK = gl.constexpr(512)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
 LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
@@ -56,18 +56,18 @@ def _copy(buffer: gl.shared_memory_descriptor, starts: gl.tensor, real: gl.tenso
 @gluon.jit
 def _locate(tile: gl.tensor, first_count: gl.tensor, second_count: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Whether the tile is of the first source, its index there, and how many rows remain from its start on."""
-    early = tile < gl.cdiv(first_count, TILE)
-    index = gl.where(early, tile, tile - gl.cdiv(first_count, TILE))
-    return early, index, gl.where(early, first_count, second_count) - index * TILE
+    in_first = tile < gl.cdiv(first_count, TILE)
+    index = gl.where(in_first, tile, tile - gl.cdiv(first_count, TILE))
+    return in_first, index, gl.where(in_first, first_count, second_count) - index * TILE
 
 
 @gluon.jit
 def _list(tile: gl.tensor, first: gl.tuple, second: gl.tuple, PAGED: gl.constexpr) -> gl.tensor:
     """The list's entry for each row of the tile, or -1."""
-    early, index, remaining = _locate(tile, first[2], second[2])
+    in_first, index, remaining = _locate(tile, first[2], second[2])
     places = gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
     entries = (index * TILE + places) // (TILE if PAGED else 1)
-    return gl.load(gl.where(early, first[1], second[1]) + entries, places < remaining, -1)
+    return gl.load(gl.where(in_first, first[1], second[1]) + entries, places < remaining, -1)
 
 
 @gluon.jit
@@ -77,92 +77,92 @@ def _gather(
     second: gl.tuple,
     listed: gl.tensor,
     buffers: gl.tuple,
-    ROTARY: gl.constexpr,
+    ROPE_DIM: gl.constexpr,
     PAGED: gl.constexpr,
 ) -> None:
-    keys, rotary_keys, signals = buffers
+    keys, rope_keys, signals = buffers
     rows = listed.to(gl.int64)
     if PAGED:
         rows = rows * TILE + gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
-    starts = gl.where(_locate(tile, first[2], second[2])[0], first[0], second[0]) + rows * (WIDTH + ROTARY)
+    starts = gl.where(_locate(tile, first[2], second[2])[0], first[0], second[0]) + rows * (RANK + ROPE_DIM)
     _copy(keys.index(tile % 2), starts, listed >= 0)
-    if ROTARY:
-        _copy(rotary_keys.index(tile % 2), starts + WIDTH, listed >= 0)
+    if ROPE_DIM:
+        _copy(rope_keys.index(tile % 2), starts + RANK, listed >= 0)
     async_copy.mbarrier_arrive(signals.index(tile % 2), increment_count=False)
 
 
 @gluon.jit
 def _score(
-    queries: gl.tuple, buffers: gl.tuple, handed: gl.tuple, counts: gl.tuple, scale: gl.tensor, ROTARY: gl.constexpr
+    queries: gl.tuple, buffers: gl.tuple, handed: gl.tuple, counts: gl.tuple, scale: gl.tensor, ROPE_DIM: gl.constexpr
 ) -> None:
-    keys, rotary_keys, signals = buffers
-    shared_weights, shared_decay, shared_top, shared_total = handed
-    top = gl.full([TILE], -1e30, gl.float32, gl.SliceLayout(1, LOGITS))  # finite, so that differences are not NaN
-    total, places = gl.zeros_like(top), gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))
+    keys, rope_keys, signals = buffers
+    shared_weights, shared_decay, shared_max, shared_total = handed
+    row_max = gl.full([TILE], -1e30, gl.float32, gl.SliceLayout(1, LOGITS))  # finite, so that differences are not NaN
+    total, places = gl.zeros_like(row_max), gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))
     for tile in range(gl.cdiv(counts[0], TILE) + gl.cdiv(counts[1], TILE)):
         mbarrier.wait(signals.index(tile % 2), tile // 2 % 2)
         fence_async_shared()
         logits = gl.zeros([TILE, TILE], gl.float32, LOGITS)
         logits = warpgroup_mma(queries[0], keys.index(tile % 2).permute((1, 0)), logits, use_acc=False, is_async=True)
-        if ROTARY:
-            logits = warpgroup_mma(queries[1], rotary_keys.index(tile % 2).permute((1, 0)), logits, is_async=True)
+        if ROPE_DIM:
+            logits = warpgroup_mma(queries[1], rope_keys.index(tile % 2).permute((1, 0)), logits, is_async=True)
         logits = warpgroup_mma_wait(0, deps=[logits])
         remaining = _locate(tile, counts[0], counts[1])[2]
         if remaining < TILE:
             logits = gl.where((places < remaining)[None, :], logits, float("-inf"))
-        new_top = gl.maximum(top, gl.max(logits, 1) * scale)
-        weights, decay = gl.exp2(logits * scale - new_top[:, None]), gl.exp2(top - new_top)
+        new_max = gl.maximum(row_max, gl.max(logits, 1) * scale)
+        weights, decay = gl.exp2(logits * scale - new_max[:, None]), gl.exp2(row_max - new_max)
         mbarrier.wait(signals.index(USED), (tile + 1) % 2)
         shared_weights.store(weights.to(shared_weights.dtype))
         shared_decay.store(decay)
         fence_async_shared()
         barrier()
         mbarrier.arrive(signals.index(WRITTEN))
-        top, total = new_top, total * decay + gl.sum(weights, 1)
-    shared_top.store(top)
+        row_max, total = new_max, total * decay + gl.sum(weights, 1)
+    shared_max.store(row_max)
     shared_total.store(total)
 
 
 @gluon.jit
-def _add_up(
-    first: gl.tuple, second: gl.tuple, buffers: gl.tuple, handed: gl.tuple, ROTARY: gl.constexpr, PAGED: gl.constexpr
+def _accumulate(
+    first: gl.tuple, second: gl.tuple, buffers: gl.tuple, handed: gl.tuple, ROPE_DIM: gl.constexpr, PAGED: gl.constexpr
 ) -> tuple[gl.tensor]:
     keys, _, signals = buffers
-    tiles, weighted = gl.cdiv(first[2], TILE) + gl.cdiv(second[2], TILE), gl.zeros([TILE, WIDTH], gl.float32, SUMS)
+    tiles, acc = gl.cdiv(first[2], TILE) + gl.cdiv(second[2], TILE), gl.zeros([TILE, RANK], gl.float32, SUMS)
     for tile in range(tiles):
         listed = _list(tile + 2, first, second, PAGED)
         mbarrier.wait(signals.index(WRITTEN), tile % 2)
-        weighted = warpgroup_mma(handed[0], keys.index(tile % 2), weighted * handed[1].load(BY_HEAD)[:, None])
+        acc = warpgroup_mma(handed[0], keys.index(tile % 2), acc * handed[1].load(BY_HEAD)[:, None])
         barrier()
         mbarrier.arrive(signals.index(USED))
         if tile + 2 < tiles:
-            _gather(tile + 2, first, second, listed, buffers, ROTARY, PAGED)
-    return (weighted,)
+            _gather(tile + 2, first, second, listed, buffers, ROPE_DIM, PAGED)
+    return (acc,)
 
 
 @gluon.jit
 def attend_tiles(
     q: gl.tuple,
-    q_rotary: gl.tuple,
+    q_rope: gl.tuple,
     first: gl.tuple,
     second: gl.tuple,
     scale: gl.tensor,
-    ROTARY: gl.constexpr,
+    ROPE_DIM: gl.constexpr,
     PAGED: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The softmax's weighted sum of rows, its top logit, and its denominator, both sums relative to that top.
+    """The softmax's weighted sum of rows, its largest logit, and its denominator, both sums relative to that logit.
 
     Queries are (first head's address, head stride). `scale` is positive, and gives logits to the base 2.
     """
     dtype: gl.constexpr = q[0].dtype.element_ty
     listed = _list(0, first, second, PAGED), _list(1, first, second, PAGED)
     queries = (
-        gl.allocate_shared_memory(dtype, [TILE, WIDTH], MATRIX),
+        gl.allocate_shared_memory(dtype, [TILE, RANK], MATRIX),
         gl.allocate_shared_memory(dtype, [TILE, TILE], MATRIX),
     )
     signals = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
     buffers = (
-        gl.allocate_shared_memory(dtype, [2, TILE, WIDTH], MATRIX),
+        gl.allocate_shared_memory(dtype, [2, TILE, RANK], MATRIX),
         gl.allocate_shared_memory(dtype, [2, TILE, TILE], MATRIX),
         signals,
     )
@@ -178,15 +178,15 @@ def attend_tiles(
 
     heads = head_range(gl.SliceLayout(1, COPIES))
     _copy(queries[0], q[0] + heads * q[1], heads >= 0)
-    if ROTARY:
-        _copy(queries[1], q_rotary[0] + heads * q_rotary[1], heads >= 0)
+    if ROPE_DIM:
+        _copy(queries[1], q_rope[0] + heads * q_rope[1], heads >= 0)
     for tile in gl.static_range(2):
-        _gather(gl.to_tensor(tile), first, second, listed[tile], buffers, ROTARY, PAGED)
+        _gather(gl.to_tensor(tile), first, second, listed[tile], buffers, ROPE_DIM, PAGED)
     async_copy.commit_group()
-    (weighted,) = gl.warp_specialize(
+    (acc,) = gl.warp_specialize(
         [
-            (_add_up, (first, second, buffers, handed, ROTARY, PAGED)),
-            (_score, (queries, buffers, handed, (first[2], second[2]), scale, ROTARY)),
+            (_accumulate, (first, second, buffers, handed, ROPE_DIM, PAGED)),
+            (_score, (queries, buffers, handed, (first[2], second[2]), scale, ROPE_DIM)),
         ],
         [4],
         [120],
@@ -195,67 +195,67 @@ def attend_tiles(
     async_copy.wait_group(0)
     for tile in gl.static_range(2):
         mbarrier.wait(signals.index(tile), 0, pred=gl.cdiv(first[2], TILE) + gl.cdiv(second[2], TILE) <= tile)
-    top, total = handed[2].load(BY_HEAD), handed[3].load(BY_HEAD)
+    row_max, total = handed[2].load(BY_HEAD), handed[3].load(BY_HEAD)
     barrier()
     for signal in gl.static_range(4):
         mbarrier.invalidate(signals.index(signal))
-    return weighted, top, total
+    return acc, row_max, total
 
 
 @gluon.jit
-def store_means(out: gl.tensor, weighted: gl.tensor, total: gl.tensor) -> None:
+def store_output(out: gl.tensor, acc: gl.tensor, total: gl.tensor) -> None:
     """out: the first of 64 contiguous rows. Any row or sink makes `total` about 1 or more; without one it is 0."""
-    means = (weighted * (1 / gl.maximum(total, 0.5))[:, None]).to(out.dtype.element_ty)
-    out += head_range(gl.SliceLayout(1, COPIES))[:, None] * WIDTH
-    gl.store(out + gl.arange(0, WIDTH, gl.SliceLayout(0, COPIES))[None, :], gl.convert_layout(means, COPIES))
+    means = (acc * (1 / gl.maximum(total, 0.5))[:, None]).to(out.dtype.element_ty)
+    out += head_range(gl.SliceLayout(1, COPIES))[:, None] * RANK
+    gl.store(out + gl.arange(0, RANK, gl.SliceLayout(0, COPIES))[None, :], gl.convert_layout(means, COPIES))
 
 
 @gluon.jit(do_not_specialize=["table_stride"])
-def _attend_pieces(
+def _mla_decode_hopper(
     q_latent: gl.tensor,
-    q_rotary: gl.tensor,
-    rotary_stride: gl.tensor,
-    rotary_head_stride: gl.tensor,
+    q_rope: gl.tensor,
+    rope_stride: gl.tensor,
+    rope_head_stride: gl.tensor,
     cache: gl.tensor,
     page_table: gl.tensor,
     table_stride: gl.tensor,
-    pieces: gl.tensor,
+    splits: gl.tensor,
     partial: gl.tensor,
-    log_sums: gl.tensor,
+    lse: gl.tensor,
     scale: gl.tensor,
     HEADS: gl.constexpr,
 ) -> None:
-    piece, first_head = (gl.program_id(0) // (HEADS // TILE)).to(gl.int64), gl.program_id(0) % (HEADS // TILE) * TILE
-    token = gl.load(pieces + 4 * piece).to(gl.int64)
-    if token >= 0:  # the others need not wait, since the first piece is always used and does
-        start, end = gl.load(pieces + 4 * piece + 2), gl.load(pieces + 4 * piece + 3)
-        pages = page_table + gl.load(pieces + 4 * piece + 1).to(gl.int64) * table_stride + start // TILE
-        queries = q_latent + (token * HEADS + first_head) * WIDTH, WIDTH
-        rotary = q_rotary + token * rotary_stride + first_head * rotary_head_stride, rotary_head_stride
+    split, first_head = (gl.program_id(0) // (HEADS // TILE)).to(gl.int64), gl.program_id(0) % (HEADS // TILE) * TILE
+    token = gl.load(splits + 4 * split).to(gl.int64)
+    if token >= 0:  # the others need not wait, since the first split is always used and does
+        start, end = gl.load(splits + 4 * split + 2), gl.load(splits + 4 * split + 3)
+        pages = page_table + gl.load(splits + 4 * split + 1).to(gl.int64) * table_stride + start // TILE
+        queries = q_latent + (token * HEADS + first_head) * RANK, RANK
+        rope = q_rope + token * rope_stride + first_head * rope_head_stride, rope_head_stride
         rows, no_rows = (cache, pages, end - start), (cache, pages, start * 0)
         pdl_wait_and_launch()
-        weighted, top, total = attend_tiles(queries, rotary, rows, no_rows, scale, TILE, True)
-        gl.store(log_sums + piece * HEADS + first_head + head_range(BY_HEAD), top + gl.log2(total))
-        store_means(partial + (piece * HEADS + first_head) * WIDTH, weighted, total)
+        acc, row_max, total = attend_tiles(queries, rope, rows, no_rows, scale, TILE, True)
+        gl.store(lse + split * HEADS + first_head + head_range(BY_HEAD), row_max + gl.log2(total))
+        store_output(partial + (split * HEADS + first_head) * RANK, acc, total)
 
 
 def attend(
     q_latent: Tensor,
-    q_rotary: Tensor,
+    q_rope: Tensor,
     cache: CacheRows,
     batch: Batch,
-    pieces: Tensor,
+    splits: Tensor,
     partial: Tensor,
-    log_sums: Tensor,
+    lse: Tensor,
     scale: float,
 ) -> None:
-    """Pieces start at multiples of 64, and `scale` gives logits to the base 2."""
-    most, heads = log_sums.shape
+    """Splits start at multiples of 64, and `scale` gives logits to the base 2."""
+    most, heads = lse.shape
     launch(
-        _attend_pieces,
+        _mla_decode_hopper,
         (most * heads // TILE.value,),
-        *(q_latent, q_rotary, *q_rotary.stride()[:2], cache.values, batch.page_table, batch.page_table.stride(0)),
-        *(pieces, partial, log_sums, scale, heads),
+        *(q_latent, q_rope, *q_rope.stride()[:2], cache.values, batch.page_table, batch.page_table.stride(0)),
+        *(splits, partial, lse, scale, heads),
         pdl=True,
         num_warps=WARPS,
     )

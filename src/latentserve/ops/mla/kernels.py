@@ -1,4 +1,4 @@
-"""Latent attention's cache write and query preparation. Each form of the attention itself has its own module."""
+"""MLA's KV cache write and query absorption. Decode and prefill attention each have a module."""
 
 import triton
 import triton.language as tl
@@ -6,11 +6,11 @@ from torch import Tensor
 
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.weight_loads import weight_arguments
+from latentserve.ops.kv.kernels import as_bytes, store_parts
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.kv.rows_kernels import as_bytes, store_parts
 from latentserve.ops.norm.kernels import normalise
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.rope.kernels import load_rotated, rope_arguments, rotate_in_place, turn
+from latentserve.ops.rope.kernels import cos_sin, load_rotated, rope_arguments, rotate_in_place
 from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -47,7 +47,7 @@ def _store_and_absorb(
     HEAD_ROWS: tl.constexpr,
     NOPE: tl.constexpr,
     NOPE_PADDED: tl.constexpr,
-    ROTARY: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -57,22 +57,22 @@ def _store_and_absorb(
         token = program.to(tl.int64)
         row, one = tl.load(cache_rows + token), tl.zeros((1, 1), tl.int32)
         if frequencies is not None:
-            cos, sin = turn(tl.load(positions + token), frequencies, magnitude, ADJACENT, ROTARY, ROTARY)
+            cos, sin = cos_sin(tl.load(positions + token), frequencies, magnitude, ADJACENT, ROPE_DIM, ROPE_DIM)
         pdl_wait_and_launch()
         kv += token * kv_stride
         latent = normalise(kv, norm_weight, eps, COLUMNS, COLUMNS)[None, :]
         if frequencies is None:
-            key = tl.load(kv + COLUMNS + tl.arange(0, ROTARY)[None, :]).to(tl.float32)
+            key = tl.load(kv + COLUMNS + tl.arange(0, ROPE_DIM)[None, :]).to(tl.float32)
         else:
-            key = load_rotated(kv + COLUMNS + one, one == 0, cos, sin, ADJACENT, ROTARY)
+            key = load_rotated(kv + COLUMNS + one, one == 0, cos, sin, ADJACENT, ROPE_DIM)
             for first in tl.static_range(0, HEADS, 32):
                 heads = first + tl.arange(0, 32)[:, None]
-                rotary = q + token * q_stride + heads * q_head_stride + NOPE
-                rotate_in_place(rotary, heads < HEADS, cos, sin, ADJACENT, ROTARY)
-        WIDTH: tl.constexpr = COLUMNS + ROTARY
+                rope_part = q + token * q_stride + heads * q_head_stride + NOPE
+                rotate_in_place(rope_part, heads < HEADS, cos, sin, ADJACENT, ROPE_DIM)
+        ROW_DIM: tl.constexpr = COLUMNS + ROPE_DIM
         real = row + one >= 0
-        store_parts(latent, real, cache, cache_scales, fixed_scales, row, one, 0, WIDTH, 2, COLUMNS)
-        store_parts(key, real, cache, cache_scales, fixed_scales, row, one + 1, COLUMNS, WIDTH, 2, ROTARY)
+        store_parts(latent, real, cache, cache_scales, fixed_scales, row, one, 0, ROW_DIM, 2, COLUMNS)
+        store_parts(key, real, cache, cache_scales, fixed_scales, row, one + 1, COLUMNS, ROW_DIM, 2, ROPE_DIM)
     else:
         BLOCKS: tl.constexpr = COLUMNS // BLOCK
         job, nope = program - tokens, tl.arange(0, NOPE_PADDED)
@@ -90,8 +90,8 @@ def _store_and_absorb(
 def store_and_absorb(
     q: Tensor, kv: Tensor, norm: Norm, rope: Rope | None, kv_up: Weight, cache: CacheRows, batch: Batch, absorb: int
 ) -> Tensor:
-    (tokens, heads, width), rank = q.shape, kv_up.columns
-    rotary = kv.shape[1] - rank
+    (tokens, heads, head_dim), rank = q.shape, kv_up.columns
+    rope_dim = kv.shape[1] - rank
     q_latent = q.new_empty(absorb, heads, rank)
     block_tokens, block = 16 if absorb <= 64 else 64, min(rank, 64)
     launch(
@@ -103,9 +103,9 @@ def store_and_absorb(
         **weight_arguments(kv_up),
         HEADS=heads,
         HEAD_ROWS=kv_up.rows // heads,
-        NOPE=width - rotary,
-        NOPE_PADDED=max(power_of_two(width - rotary), 16),
-        ROTARY=rotary,
+        NOPE=head_dim - rope_dim,
+        NOPE_PADDED=max(power_of_two(head_dim - rope_dim), 16),
+        ROPE_DIM=rope_dim,
         TOKENS=block_tokens,
         BLOCK=block,
         pdl=True,

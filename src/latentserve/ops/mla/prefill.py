@@ -1,7 +1,7 @@
-"""Latent attention in its expanded form.
+"""MLA prefill: the expanded form.
 
 The contexts are gathered from the cache and expanded in passes of bounded size. A span whose context takes several
-passes carries its result and log-sum-exp from each to the next.
+passes carries its result and LSE (log-sum-exp) from each to the next.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from torch import Tensor
 from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
 from latentserve.ops.gemm.kernels import long_linear
 from latentserve.ops.gemm.tiles import pick
+from latentserve.ops.kv.kernels import as_bytes, load_unscaled
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.kv.rows_kernels import as_bytes, load_unscaled
 from latentserve.ops.mla import tiles
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
@@ -48,7 +48,7 @@ def plan_passes(spans: list[Span], runs_per_pass: int, queries: int, device: tor
                     blocks.append((span.row + done, position, count, len(runs) * _KEY_RUN, start, keys))
             runs += [(span.slot, position, end) for position in range(start, end, _KEY_RUN)]
             start = end
-    # The longest blocks go first, so that the card does not end on them.
+    # The longest blocks go first, so that the GPU does not end on them.
     return [
         Pass(to_device(runs, device), to_device(sorted(blocks, key=lambda block: -block[5]), device))
         for runs, blocks in passes
@@ -64,7 +64,7 @@ def _gather(
     table_stride: int,
     out: tl.tensor,
     RANK: tl.constexpr,
-    ROTARY: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -75,15 +75,15 @@ def _gather(
     rows = tl.load(page_table + slot * table_stride + positions // PAGE, real, other=0).to(tl.int64) * PAGE
     rows += positions % PAGE
     for part in tl.static_range(2):
-        columns = part * RANK + tl.arange(0, RANK - part * (RANK - ROTARY))[None, :]
-        values = load_unscaled(cache + rows * (RANK + ROTARY) + columns, real, tl.float32)
+        columns = part * RANK + tl.arange(0, RANK - part * (RANK - ROPE_DIM))[None, :]
+        values = load_unscaled(cache + rows * (RANK + ROPE_DIM) + columns, real, tl.float32)
         if cache_scales is not None:
             values *= tl.load(cache_scales + 2 * rows + part, real, other=0.0)
-        tl.store(out + (run.to(tl.int64) * RUN + offsets) * (RANK + ROTARY) + columns, values)
+        tl.store(out + (run.to(tl.int64) * RUN + offsets) * (RANK + ROPE_DIM) + columns, values)
 
 
 @triton.jit
-def _attend(
+def _mla_prefill(
     q: tl.tensor,
     q_stride: int,
     q_head_stride: int,
@@ -91,40 +91,40 @@ def _attend(
     latents: tl.tensor,
     query_blocks: tl.tensor,
     out: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     scale: float,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     NOPE: tl.constexpr,
     NOPE_HEAD: tl.constexpr,
     NOPE_TAIL: tl.constexpr,
-    ROTARY: tl.constexpr,
-    VALUE: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A width such as 192 is no power of two, so a key's first `NOPE` values are taken as a head and a tail."""
-    STRIDE: tl.constexpr = HEADS * (NOPE + VALUE)
+    """A head_dim such as 192 is no power of two, so a key's first `NOPE` values are taken as a head and a tail."""
+    STRIDE: tl.constexpr = HEADS * (NOPE + V_DIM)
     block, head = query_blocks + 6 * tl.program_id(0), tl.program_id(1)
     lane, keys = tl.arange(0, QUERIES), tl.arange(0, KEYS)
     rows, position, real = tl.load(block).to(tl.int64) + lane, tl.load(block + 1), lane < tl.load(block + 2)
     key_row, key_start, key_count = tl.load(block + 3).to(tl.int64), tl.load(block + 4), tl.load(block + 5)
-    front, rotary, value = tl.arange(0, NOPE_HEAD)[None, :], tl.arange(0, ROTARY)[None, :], tl.arange(0, VALUE)[None, :]
+    front, rope, value = tl.arange(0, NOPE_HEAD)[None, :], tl.arange(0, ROPE_DIM)[None, :], tl.arange(0, V_DIM)[None, :]
 
     q += rows[:, None] * q_stride + head * q_head_stride
     q_front = tl.load(q + front, real[:, None] & (front < NOPE), other=0.0)
-    q_rotary = tl.load(q + NOPE + rotary, real[:, None], other=0.0)
+    q_rope = tl.load(q + NOPE + rope, real[:, None], other=0.0)
     if NOPE_TAIL:
         tail = NOPE_HEAD + tl.arange(0, NOPE_TAIL)[None, :]
         q_tail = tl.load(q + tail, real[:, None] & (tail < NOPE), other=0.0)
 
     places, resumed = rows * HEADS + head, real & (key_start > 0)
-    best = tl.load(log_sums + places, resumed, other=-1e30)
+    row_max = tl.load(lse + places, resumed, other=-1e30)
     total = resumed.to(tl.float32)
-    mean = tl.load(out + places[:, None] * VALUE + value, resumed[:, None], other=0.0).to(tl.float32)
+    acc = tl.load(out + places[:, None] * V_DIM + value, resumed[:, None], other=0.0).to(tl.float32)
 
-    expanded += key_row * STRIDE + head * (NOPE + VALUE)
-    latents += key_row * (RANK + ROTARY) + RANK
+    expanded += key_row * STRIDE + head * (NOPE + V_DIM)
+    latents += key_row * (RANK + ROPE_DIM) + RANK
     seen_by_all = tl.maximum(tl.minimum(position + 1 - key_start, key_count), 0) // KEYS * KEYS
     for masked in tl.static_range(2):
         for start in range(seen_by_all if masked else 0, key_count if masked else seen_by_all, KEYS):
@@ -133,31 +133,31 @@ def _attend(
             scores = tl.dot(q_front, tl.trans(tl.load(key_rows + front)))
             if NOPE_TAIL:
                 scores = tl.dot(q_tail, tl.trans(tl.load(key_rows + tail)), scores)
-            shared_keys = tl.load(latents + (start + keys[:, None]) * (RANK + ROTARY) + rotary)
-            scores = tl.dot(q_rotary, tl.trans(shared_keys), scores)
+            rope_keys = tl.load(latents + (start + keys[:, None]) * (RANK + ROPE_DIM) + rope)
+            scores = tl.dot(q_rope, tl.trans(rope_keys), scores)
             if masked:
                 scores = tl.where(key_start + start + keys[None, :] <= position + lane[:, None], scores, -float("inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-            odds, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
-            best, total = new_best, total * decay + tl.sum(odds, 1)
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+            probs, decay = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
+            row_max, total = new_max, total * decay + tl.sum(probs, 1)
             values = tl.load(key_rows + NOPE + value)
-            mean = tl.dot(odds.to(values.dtype), values, mean * decay[:, None])
-    tl.store(out + places[:, None] * VALUE + value, mean * (1 / total)[:, None], real[:, None])
-    tl.store(log_sums + places, best + tl.log2(total), real)
+            acc = tl.dot(probs.to(values.dtype), values, acc * decay[:, None])
+    tl.store(out + places[:, None] * V_DIM + value, acc * (1 / total)[:, None], real[:, None])
+    tl.store(lse + places, row_max + tl.log2(total), real)
 
 
 def attend_pass(
-    q: Tensor, expanded: Tensor, latents: Tensor, scale: float, out: Tensor, log_sums: Tensor, query_blocks: Tensor
+    q: Tensor, expanded: Tensor, latents: Tensor, scale: float, out: Tensor, lse: Tensor, query_blocks: Tensor
 ) -> None:
     (_, heads, value), tile = out.shape, tiles.PREFILL
     nope = expanded.shape[1] // heads - value
-    rotary, front = q.shape[2] - nope, max(power_of_two(nope + 1) // 2, 16)
+    rope, front = q.shape[2] - nope, max(power_of_two(nope + 1) // 2, 16)
     tail = max(power_of_two(nope - front), 16) if nope > front else 0
     launch(
-        _attend,
+        _mla_prefill,
         (query_blocks.shape[0], heads),
-        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, log_sums, scale),
-        *(heads, latents.shape[1] - rotary, nope, front, tail, rotary, value, tile.queries, tile.keys),
+        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, lse, scale),
+        *(heads, latents.shape[1] - rope, nope, front, tail, rope, value, tile.queries, tile.keys),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -1,6 +1,6 @@
-"""One pass of expanded attention for Hopper, in Gluon.
+"""One pass of MLA prefill on Hopper, warp-specialised in Gluon.
 
-One warp feeds keys and values to shared memory through the copy engine. Two warp groups take half of the queries each,
+One warp feeds keys and values to shared memory by TMA. Two warp groups take half of the queries each,
 and each runs its softmax while the tensor cores multiply its previous tile's values.
 """
 
@@ -20,21 +20,22 @@ from latentserve.ops.mla.tiles import AttentionTile
 from latentserve.ops.runtime.launch import launch
 
 ROWS = gl.constexpr(64)  # queries of a warp group
-CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many columns; the rotary part is the last
+CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many columns; the RoPE part is the last
 _SWIZZLED = gl.NVMMASharedLayout(128, 16)
 SHARED = gl.constexpr(_SWIZZLED)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+BY_COLUMN = gl.constexpr(gl.SliceLayout(0, COPIES.value))
 
 
 @gluon.jit
 def _feed(sources: gl.tuple, keys: gl.tuple, values: gl.tuple, block: gl.tensor, NOPE: gl.constexpr) -> None:
     """`keys` and `values` are queues: buffers, and for each stage a "filled" and an "emptied" barrier."""
-    nope_source, rotary_source, value_source = sources
+    nope_source, rope_source, value_source = sources
     KEYS: gl.constexpr = value_source.block_type.shape[0]
-    VALUE: gl.constexpr = value_source.block_type.shape[1]
+    V_DIM: gl.constexpr = value_source.block_type.shape[1]
     STAGES: gl.constexpr = values[0].shape[0]
     CHUNKS: gl.constexpr = NOPE // CHUNK + 1
-    column, first_row = gl.program_id(1) * (NOPE + VALUE), gl.load(block + 3)
+    column, first_row = gl.program_id(1) * (NOPE + V_DIM), gl.load(block + 3)
     for tile in range(gl.cdiv(gl.load(block + 5), KEYS)):
         stage, phase, row = tile % STAGES, tile // STAGES & 1 ^ 1, first_row + tile * KEYS
         mbarrier.wait(keys[2].index(stage), phase)
@@ -43,7 +44,7 @@ def _feed(sources: gl.tuple, keys: gl.tuple, values: gl.tuple, block: gl.tensor,
         for chunk in gl.static_range(CHUNKS - 1):
             target = keys[0].index(stage * CHUNKS + chunk)
             tma_load(nope_source, [row, column + chunk * CHUNK], filled, target)
-        tma_load(rotary_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
+        tma_load(rope_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
         mbarrier.wait(values[2].index(stage), phase)
         filled = values[1].index(stage)
         mbarrier.expect(filled, value_source.block_type.nbytes)
@@ -70,10 +71,10 @@ def _start_scores(queries: gl.tensor, keys: gl.tuple, tile: gl.tensor, SCORES: g
 
 
 @gluon.jit
-def _start_values(odds: gl.tensor, values: gl.tuple, tile: gl.tensor, mean: gl.tensor) -> gl.tensor:
+def _start_values(probs: gl.tensor, values: gl.tuple, tile: gl.tensor, acc: gl.tensor) -> gl.tensor:
     STAGES: gl.constexpr = values[1].shape[0]
     _await(values, tile)
-    return warpgroup_mma(odds, values[0].index(tile % STAGES), mean, is_async=True)
+    return warpgroup_mma(probs, values[0].index(tile % STAGES), acc, is_async=True)
 
 
 @gluon.jit
@@ -83,15 +84,15 @@ def _release(queue: gl.tuple, tile: gl.tensor) -> None:
 
 @gluon.jit
 def _softmax(
-    scores: gl.tensor, best: gl.tensor, total: gl.tensor, last_seen: gl.tensor, scale: gl.tensor, MASKED: gl.constexpr
+    scores: gl.tensor, row_max: gl.tensor, total: gl.tensor, position: gl.tensor, scale: gl.tensor, MASK: gl.constexpr
 ) -> gl.tuple:
-    """`last_seen` is each query's own position, counted from the tile's first key."""
-    if MASKED:
+    """`position` is each query's own, counted from the tile's first key."""
+    if MASK:
         keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(keys[None, :] <= last_seen[:, None], scores, float("-inf"))
-    new_best = gl.maximum(best, gl.max(scores, 1) * scale)
-    odds, decay = gl.exp2(scores * scale - new_best[:, None]), gl.exp2(best - new_best)
-    return odds, decay, new_best, total * decay + gl.sum(odds, 1)
+        scores = gl.where(keys[None, :] <= position[:, None], scores, float("-inf"))
+    new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
+    probs, decay = gl.exp2(scores * scale - new_max[:, None]), gl.exp2(row_max - new_max)
+    return probs, decay, new_max, total * decay + gl.sum(probs, 1)
 
 
 @gluon.jit
@@ -108,70 +109,66 @@ def _consume(
     Q_STRIDE: gl.constexpr,
     PING_PONG: gl.constexpr,
 ) -> None:
-    q, out, log_sums = tensors
+    q, out, lse = tensors
     KEYS: gl.constexpr = values[0].shape[1]
-    VALUE: gl.constexpr = values[0].shape[2]
+    V_DIM: gl.constexpr = values[0].shape[2]
     CHUNKS: gl.constexpr = queries.shape[0]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    MEANS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, VALUE, 16])
-    ODDS: gl.constexpr = gl.DotOperandLayout(0, MEANS, 2)
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V_DIM, 16])
+    PROBS: gl.constexpr = gl.DotOperandLayout(0, ACC, 2)
     BY_SCORE: gl.constexpr = gl.SliceLayout(1, SCORES)
-    BY_MEAN: gl.constexpr = gl.SliceLayout(1, MEANS)
+    BY_ACC: gl.constexpr = gl.SliceLayout(1, ACC)
     head, first_row, count = gl.program_id(1), gl.load(block).to(gl.int64), gl.load(block + 2)
     key_start, key_count = gl.load(block + 4), gl.load(block + 5)
     offset = gl.load(block + 1) - key_start
 
     lane = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPIES))[:, None]
-    q += (
-        (first_row + lane) * Q_STRIDE
-        + head * (CHUNKS * CHUNK)
-        + gl.arange(0, CHUNK, gl.SliceLayout(0, COPIES))[None, :]
-    )
+    q += (first_row + lane) * Q_STRIDE + head * (CHUNKS * CHUNK) + gl.arange(0, CHUNK, BY_COLUMN)[None, :]
     chunks = [gl.load(q + chunk * CHUNK, lane < count, 0.0) for chunk in (0, 1, 2, 3)[:CHUNKS]]
     for chunk in gl.static_range(CHUNKS):
         queries.index(chunk).store(chunks[chunk])
     fence_async_shared()
     barrier()
 
-    lanes, wide = HALF * ROWS + gl.arange(0, ROWS, BY_SCORE), HALF * ROWS + gl.arange(0, ROWS, BY_MEAN)[:, None]
-    log_sums += (first_row + lanes) * HEADS + head
-    out += head * VALUE
-    columns = gl.arange(0, VALUE, gl.SliceLayout(0, MEANS))[None, :]
+    lanes, wide = HALF * ROWS + gl.arange(0, ROWS, BY_SCORE), HALF * ROWS + gl.arange(0, ROWS, BY_ACC)[:, None]
+    lse += (first_row + lanes) * HEADS + head
+    out += head * V_DIM
+    columns = gl.arange(0, V_DIM, gl.SliceLayout(0, ACC))[None, :]
     resumed = (lanes < count) & (key_start > 0)
-    best, total = gl.load(log_sums, resumed, -1e30), resumed.to(gl.float32)
-    earlier = out + (first_row + wide) * (HEADS * VALUE) + columns
-    mean = gl.load(earlier, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
+    row_max, total = gl.load(lse, resumed, -1e30), resumed.to(gl.float32)
+    earlier = out + (first_row + wide) * (HEADS * V_DIM) + columns
+    acc = gl.load(earlier, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
 
     zero = key_start * 0
     scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys, zero, SCORES)])
     _release(keys, zero)
-    exact, decay, best, total = _softmax(scores, best, total, offset + lanes, scale, True)
+    exact, decay, row_max, total = _softmax(scores, row_max, total, offset + lanes, scale, True)
     tiles = gl.cdiv(key_count, KEYS)
     clear = gl.maximum(gl.minimum(offset + HALF * ROWS + 1, key_count) // KEYS, 1)  # tiles that need no mask
-    odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
+    probs = gl.convert_layout(exact.to(values[0].dtype), PROBS)
     for masked in gl.static_range(2):
         for tile in range(clear if masked else 1, tiles if masked else clear):
             if PING_PONG:
                 mbarrier.wait(turns.index(HALF), (tile ^ HALF) & 1)
             pending = _start_scores(queries, keys, tile, SCORES)
-            mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
-            product = _start_values(odds, values, tile - 1, mean)
+            acc *= gl.convert_layout(decay, BY_ACC, assert_trivial=True)[:, None]
+            pending_acc = _start_values(probs, values, tile - 1, acc)
             if PING_PONG:
                 mbarrier.arrive(turns.index(1 - HALF))
             scores = warpgroup_mma_wait(1, deps=[pending])
             _release(keys, tile)
-            exact, decay, best, total = _softmax(scores, best, total, offset + lanes - tile * KEYS, scale, masked)
+            exact, decay, row_max, total = _softmax(scores, row_max, total, offset + lanes - tile * KEYS, scale, masked)
             # This has long arrived. The wait is a branch, which keeps the assembler from moving the next one up.
             _await(values, tile - 1)
-            mean, odds = warpgroup_mma_wait(0, deps=[product, odds])
+            acc, probs = warpgroup_mma_wait(0, deps=[pending_acc, probs])
             _release(values, tile - 1)
-            odds = gl.convert_layout(exact.to(values[0].dtype), ODDS)
-    mean *= gl.convert_layout(decay, BY_MEAN, assert_trivial=True)[:, None]
-    mean, odds = warpgroup_mma_wait(0, deps=[_start_values(odds, values, tiles - 1, mean), odds])
+            probs = gl.convert_layout(exact.to(values[0].dtype), PROBS)
+    acc *= gl.convert_layout(decay, BY_ACC, assert_trivial=True)[:, None]
+    acc, probs = warpgroup_mma_wait(0, deps=[_start_values(probs, values, tiles - 1, acc), probs])
     # Worked out afresh: Triton 3.9 would keep the first load's addresses in registers through the loop, and spill.
-    out += (gl.load(block, volatile=True).to(gl.int64) + wide) * (HEADS * VALUE) + columns
-    gl.store(out, mean * gl.convert_layout(1 / total, BY_MEAN, assert_trivial=True)[:, None], wide < count)
-    gl.store(log_sums, best + gl.log2(total), lanes < count)
+    out += (gl.load(block, volatile=True).to(gl.int64) + wide) * (HEADS * V_DIM) + columns
+    gl.store(out, acc * gl.convert_layout(1 / total, BY_ACC, assert_trivial=True)[:, None], wide < count)
+    gl.store(lse, row_max + gl.log2(total), lanes < count)
 
 
 @gluon.jit
@@ -183,14 +180,14 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _attend_expanded_hopper(
+def _mla_prefill_hopper(
     q: gl.tensor,
     nope_source: gl.tensor,
-    rotary_source: gl.tensor,
+    rope_source: gl.tensor,
     value_source: gl.tensor,
     query_blocks: gl.tensor,
     out: gl.tensor,
-    log_sums: gl.tensor,
+    lse: gl.tensor,
     scale: float,
     HEADS: gl.constexpr,
     Q_STRIDE: gl.constexpr,
@@ -207,7 +204,7 @@ def _attend_expanded_hopper(
     value_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, value_source.block_type.shape[1]], SHARED)
     keys = key_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
     values = value_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
-    turns, block, tensors = _barriers(2, 1), query_blocks + 6 * gl.program_id(0), (q, out, log_sums)
+    turns, block, tensors = _barriers(2, 1), query_blocks + 6 * gl.program_id(0), (q, out, lse)
     fence_async_shared()
     gl.warp_specialize(
         [
@@ -219,7 +216,7 @@ def _attend_expanded_hopper(
                 _consume,
                 (gl.constexpr(1), tensors, lower, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG),
             ),
-            (_feed, ((nope_source, rotary_source, value_source), keys, values, block, NOPE)),
+            (_feed, ((nope_source, rope_source, value_source), keys, values, block, NOPE)),
         ],
         [4, 1],
         [240, 24],
@@ -232,7 +229,7 @@ def attend_pass(
     latents: Tensor,
     scale: float,
     out: Tensor,
-    log_sums: Tensor,
+    lse: Tensor,
     query_blocks: Tensor,
     tile: AttentionTile,
 ) -> None:
@@ -240,10 +237,10 @@ def attend_pass(
     (_, heads, value), chunk = out.shape, CHUNK.value
     sources = (expanded, chunk), (latents[:, -chunk:], chunk), (expanded, value)
     launch(
-        _attend_expanded_hopper,
+        _mla_prefill_hopper,
         (query_blocks.shape[0], heads),
-        *(q, *(TensorDescriptor.from_tensor(source, [tile.keys, width], _SWIZZLED) for source, width in sources)),
-        *(query_blocks, out, log_sums, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.ping_pong),
+        *(q, *(TensorDescriptor.from_tensor(source, [tile.keys, dim], _SWIZZLED) for source, dim in sources)),
+        *(query_blocks, out, lse, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.ping_pong),
         num_warps=4,
         maxnreg=168,
     )

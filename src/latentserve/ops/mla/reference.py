@@ -1,7 +1,7 @@
 """Multi-head latent attention, in its absorbed form (decode spans) and its expanded form (prefill spans).
 
-A cached row is the normalised latent (`rank` values), then the rotary key that all heads share. `kv_up` maps a latent
-to each head's `nope` key values, then its value. A query head is `nope` values, then the rotary ones.
+A cached row is the normalised latent (`rank` values), then the RoPE key that all heads share. `kv_up` maps a latent
+to each head's `nope` key values, then its value. A query head is `nope` values, then the RoPE ones.
 """
 
 import torch
@@ -22,7 +22,7 @@ QUERY_BLOCK = 256
 def store_and_absorb(
     q: Tensor, kv: Tensor, norm: Norm, rope: Rope | None, kv_up: Weight, cache: CacheRows, batch: Batch, absorb: int
 ) -> Tensor:
-    """Cache kv, [tokens, rank + rotary], and rotate q, [tokens, heads, nope + rotary], in place.
+    """Cache kv, [tokens, rank + rope], and rotate q, [tokens, heads, nope + rope], in place.
 
     Returns the first `absorb` tokens' queries in the latent's space: [absorb, heads, rank].
     """
@@ -35,13 +35,13 @@ def store_and_absorb(
 
 
 @operation(kernel="latentserve.ops.mla.decode:mla_decode")
-def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
-    """For the decode spans' tokens, each head's mean latent: [short tokens, heads, rank]. Padding gives zeros."""
+def mla_decode(q_latent: Tensor, q_rope: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
+    """For the decode spans' tokens, each head's mean latent: [decode tokens, heads, rank]. Padding gives zeros."""
     rank = q_latent.shape[-1]
     out = torch.zeros_like(q_latent)
     for span in batch.host_spans()[: batch.num_decode_spans]:
-        rows = cache.read(batch.context_rows(span), [rank, q_rotary.shape[-1]], torch.float32)
-        queries = torch.cat([q_latent[span.rows], q_rotary[span.rows]], -1).float()
+        rows = cache.read(batch.context_rows(span), [rank, q_rope.shape[-1]], torch.float32)
+        queries = torch.cat([q_latent[span.rows], q_rope[span.rows]], -1).float()
         weights = _causal_softmax(torch.einsum("thc,sc->hts", queries, rows) * scale, span.start)
         out[span.rows] = torch.einsum("hts,sr->thr", weights, rows[:, :rank]).to(out.dtype)
     return out
@@ -49,13 +49,13 @@ def mla_decode(q_latent: Tensor, q_rotary: Tensor, cache: CacheRows, batch: Batc
 
 @operation(kernel="latentserve.ops.mla.prefill:mla_prefill")
 def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
-    """Fill the prefill spans' rows of out, [tokens, heads, value width]. q and out cover the whole batch."""
+    """Fill the prefill spans' rows of out, [tokens, heads, v_dim]. q and out cover the whole batch."""
     rank, heads = kv_up.columns, q.shape[1]
-    rotary = cache.values.shape[-1] - rank
+    rope_dim = cache.values.shape[-1] - rank
     for span in batch.prefill_spans:
-        rows = cache.read(batch.context_rows(span), [rank, rotary], q.dtype)
+        rows = cache.read(batch.context_rows(span), [rank, rope_dim], q.dtype)
         expanded = (rows[:, :rank] @ kv_up.expand(q.dtype).T).view(span.end, heads, -1).float()
-        keys, values = expanded.split([q.shape[-1] - rotary, out.shape[-1]], -1)
+        keys, values = expanded.split([q.shape[-1] - rope_dim, out.shape[-1]], -1)
         keys = torch.cat([keys, rows[:, None, rank:].expand(-1, heads, -1)], -1)
         for done in range(0, span.length, QUERY_BLOCK):
             block = Span(span.slot, span.start + done, min(QUERY_BLOCK, span.length - done), span.row + done)

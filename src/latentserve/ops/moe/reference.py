@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.ops.gemm.reference import product, swiglu
+from latentserve.ops.gemm.reference import gemm, swiglu
 from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.weight import Weight
 
@@ -25,7 +25,7 @@ class Routing:
     group_score_experts: int = 1  # a group scores the sum of this many of its best experts: 1 or 2
 
 
-@operation(kernel="latentserve.ops.moe.routing_kernels:route")
+@operation(kernel="latentserve.ops.moe.kernels:route")
 def route(
     logits: Tensor,
     routing: Routing,
@@ -69,8 +69,8 @@ def _best(values: Tensor, count: int) -> Tensor:
 
 
 class Experts(NamedTuple):
-    gate_up: Weight  # [number * 2 * width, hidden]: each expert's gate rows, then its up rows
-    down: Weight  # [number * hidden, width]
+    gate_up: Weight  # [number * 2 * intermediate, hidden]: each expert's gate rows, then its up rows
+    down: Weight  # [number * hidden, intermediate]
     limit: float | None = None  # see `swiglu`
     shared: int = 0  # a hint for prefetching: each token's last choices are this many last experts
 
@@ -86,12 +86,12 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
     x: [tokens, hidden]; ids and weights: [tokens, choices], contiguous. A token names an expert at most once, and the
     id -1 names none.
     """
-    hidden, width = experts.gate_up.columns, experts.down.columns
+    hidden, intermediate = experts.gate_up.columns, experts.down.columns
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        gate_up = experts.gate_up.expand(x.dtype, slice(expert * 2 * width, (expert + 1) * 2 * width))
+        gate_up = experts.gate_up.expand(x.dtype, slice(expert * 2 * intermediate, (expert + 1) * 2 * intermediate))
         down = experts.down.expand(x.dtype, slice(expert * hidden, (expert + 1) * hidden))
-        out = product(swiglu(product(x[tokens], gate_up), experts.limit), down)
+        out = gemm(swiglu(gemm(x[tokens], gate_up), experts.limit), down)
         total[tokens] += out * weights[tokens, choices, None]
     return (total if residual is None else total + residual).to(x.dtype)

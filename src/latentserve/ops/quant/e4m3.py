@@ -1,15 +1,18 @@
-"""FP8 (e4m3) on every card. Triton has no such type before sm_89, so there a kernel gets the bytes."""
+"""FP8 (e4m3) on every GPU. Triton has no such type before sm_89, so there a kernel gets the bytes."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.ops.quant import reference
 from latentserve.ops.runtime.policy import policy
+
+SMALLEST_RANGE = tl.constexpr(reference.SMALLEST_RANGE)
 
 
 def loadable(values: Tensor) -> Tensor:
-    """Any tensor, as this card's kernels can take it."""
+    """Any tensor, as this GPU's kernels can take it."""
     return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and not policy().fp8 else values
 
 

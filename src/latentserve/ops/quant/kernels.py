@@ -1,4 +1,4 @@
-"""Rounding activations to eight bits, with the norm before it."""
+"""Activation quantisation, fused with the norm before it."""
 
 from typing import TypeGuard
 
@@ -9,38 +9,37 @@ from torch import Tensor
 
 from latentserve.ops.norm.kernels import normalise, rms_norm
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.quant.e4m3 import narrow
-from latentserve.ops.quant.reference import SMALLEST_RANGE, QuantisedInput
+from latentserve.ops.quant.e4m3 import SMALLEST_RANGE, narrow
+from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import ON_GPU, policy
 from latentserve.ops.weight import Quantised, Weight
 
-_SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 _FEWEST_COLUMNS = 32  # that the eight-bit tensor cores take at once
 
 
-def takes_rounded(weight: Weight) -> TypeGuard[Quantised]:
-    """Whether this card multiplies the weight in eight bits. If not, kernels expand it and leave their input alone."""
+def quantises_input(weight: Weight) -> TypeGuard[Quantised]:
+    """Whether this GPU multiplies in eight bits. If not, the GEMM is weight-only: it dequantises the weight."""
     if not isinstance(weight, Quantised) or weight.encoding.activations == "plain" or weight.block[1] < _FEWEST_COLUMNS:
         return False
     return weight.values.dtype == torch.int8 or policy().fp8
 
 
-def empty_rounded(weight: Quantised, *shape: int) -> QuantisedInput:
+def empty_quantised(weight: Quantised, *shape: int) -> QuantisedInput:
     """Room for the weight's input. The shape leaves out the columns."""
     scales = weight.values.new_empty(*shape, weight.scales.shape[1], dtype=torch.float32)
     return QuantisedInput(weight.values.new_empty(*shape, weight.columns), scales)
 
 
 @triton.jit
-def round_groups(
+def quantise_groups(
     x: tl.tensor, input_scale: tl.tensor, DTYPE: tl.constexpr, POWER_OF_TWO: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """x: [groups, columns] float32. Returns its values in eight bits, and their scales, [groups, 1]."""
     LARGEST: tl.constexpr = 127.0 if tl.int8 == DTYPE else 448.0
     if input_scale is None:
-        scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), _SMALLEST_RANGE) / LARGEST
+        scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), SMALLEST_RANGE) / LARGEST
     else:
         scales = tl.full((x.shape[0], 1), 1.0, tl.float32) * tl.load(input_scale)
     if POWER_OF_TWO:
@@ -56,7 +55,7 @@ def round_groups(
 
 
 @triton.jit(do_not_specialize=["group_stride"])
-def _round_input(
+def _quantise_input(
     x: tl.tensor,
     x_stride: int,
     values: tl.tensor,
@@ -82,7 +81,7 @@ def _round_input(
         if normed is not None:
             tl.store(normed + token * COLUMNS + columns, row, inside)
     row = tl.reshape(row, (BLOCK // GROUP, GROUP))
-    row, row_scales = round_groups(row, input_scale, values.dtype.element_ty, POWER_OF_TWO)
+    row, row_scales = quantise_groups(row, input_scale, values.dtype.element_ty, POWER_OF_TWO)
     tl.store(values + token * COLUMNS + columns, tl.reshape(row, (BLOCK,)), inside)
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     groups = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)[:, None]
@@ -92,16 +91,16 @@ def _round_input(
 def quantise_input(
     x: Tensor, weight: Quantised, norm: Norm | None = None, normed: Tensor | None = None
 ) -> QuantisedInput:
-    return round_into(empty_rounded(weight, x.shape[0]), x, weight, norm, normed)
+    return quantise_into(empty_quantised(weight, x.shape[0]), x, weight, norm, normed)
 
 
-def round_into(
+def quantise_into(
     out: QuantisedInput, x: Tensor, weight: Quantised, norm: Norm | None, normed: Tensor | None
 ) -> QuantisedInput:
     x, group, whole_row = dense_rows(x), power_of_two(weight.block[1]), power_of_two(weight.columns)
     block = max(group, min(whole_row, 2048) if norm is None else whole_row)
     launch(
-        _round_input,
+        _quantise_input,
         (x.shape[0], cdiv(weight.columns, block)),
         *(x, x.stride(0), *out, *out.scales.stride(), weight.input_scale, *(norm or (None, 0.0)), normed),
         *(weight.columns, group, block, weight.encoding.activations == "power_of_two"),
@@ -111,7 +110,7 @@ def round_into(
     return out
 
 
-def round_grouped(x: Tensor, weight: Quantised) -> QuantisedInput:
+def quantise_grouped(x: Tensor, weight: Quantised) -> QuantisedInput:
     """`quantise_input` for x of [tokens, groups, columns]."""
     return QuantisedInput(*(tensor.unflatten(0, x.shape[:2]) for tensor in quantise_input(x.flatten(0, 1), weight)))
 
@@ -120,6 +119,6 @@ def prepare_input(
     x: Tensor, weight: Weight, norm: Norm | None = None, normed: Tensor | None = None
 ) -> Tensor | QuantisedInput:
     """norm(x), in the form in which `matmul` multiplies it by this weight."""
-    if takes_rounded(weight):
+    if quantises_input(weight):
         return quantise_input(x, weight, norm, normed)
     return x if norm is None else rms_norm(x, norm, normed)

@@ -1,4 +1,4 @@
-"""Rounding activations to eight bits, for products with quantised weights. Only kernels multiply in eight bits."""
+"""Activation quantisation, for GEMMs with quantised weights. Only kernels multiply in eight bits."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class QuantisedInput(NamedTuple):
 def quantise_input(
     x: Tensor, weight: Quantised, norm: Norm | None = None, normed: Tensor | None = None
 ) -> QuantisedInput:
-    """norm(x), for x of [tokens, columns], as the weight's format rounds it. norm(x) is also written to `normed`."""
+    """norm(x), for x of [tokens, columns], as the weight's format quantises it. norm(x) is also written to `normed`."""
     if norm is not None:
         x = rms_norm.reference(x.float(), norm)
         if normed is not None:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 
 class Rope(NamedTuple):
-    frequencies: Tensor  # [width / 2] float32. Angles are computed as needed, so no table grows with the context.
+    frequencies: Tensor  # [rope_dim / 2] float32. Angles are computed as needed, so no table grows with the context.
     magnitude: float  # multiplies cos and sin
-    adjacent: bool  # pairs (0, 1), (2, 3), ... if set, else i with i + width / 2
+    adjacent: bool  # pairs (0, 1), (2, 3), ... if set, else i with i + rope_dim / 2
 
 
 def rotate(x: Tensor, positions: Tensor, rope: Rope | None) -> Tensor:
-    """x: [tokens, ..., width]."""
+    """x: [tokens, ..., rope_dim]."""
     if rope is None:
         return x
     angles, exact = positions.view(-1, *[1] * (x.dim() - 1)) * rope.frequencies, x.float()

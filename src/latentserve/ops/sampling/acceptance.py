@@ -11,8 +11,8 @@ from latentserve.ops.runtime.dispatch import operation
 class Frontier(NamedTuple):
     """Where each slot's sequence stands."""
 
-    tokens: Tensor  # [slots, 1 + most drafts] int32: the last token drawn, then the drafts for those after it
-    positions: Tensor  # [slots] int32, of the last token drawn
+    tokens: Tensor  # [slots, 1 + most drafts] int32: the last token sampled, then the drafts for those after it
+    positions: Tensor  # [slots] int32, of the last token sampled
 
 
 @operation(kernel="latentserve.ops.sampling.acceptance_kernels:resume")
@@ -32,16 +32,16 @@ def resume(token_ids: Tensor, positions: Tensor, spans: Tensor, frontier: Fronti
 
 @operation(kernel="latentserve.ops.sampling.acceptance_kernels:accept")
 def accept(
-    drawn: Tensor, token_ids: Tensor, positions: Tensor, runs: Tensor, frontier: Frontier, counts: Tensor
+    sampled: Tensor, token_ids: Tensor, positions: Tensor, runs: Tensor, frontier: Frontier, counts: Tensor
 ) -> Tensor:
-    """Keep each sequence's drawn tokens up to the first that differs from its draft, count them, and move its frontier.
+    """Keep each sequence's tokens up to the first that differs from its draft, count them, and move its frontier.
 
-    runs: [sequences, 4] int32, the slot, the first index in `drawn`, the number drawn, and the first row in the batch.
-    Returns the batch's row from which each sequence's last kept token was drawn: [sequences] int32.
+    runs: [sequences, 4] int32, the slot, the first index in `sampled` and the count there, and the first batch row.
+    Returns the batch's row from which each sequence's last kept token was sampled: [sequences] int32.
     """
     last_rows = []
     for slot, first, length, row in runs.tolist():
-        tokens = drawn[first : first + length]
+        tokens = sampled[first : first + length]
         accepted = int((tokens[:-1] == token_ids[row + 1 : row + length]).cumprod(0).sum())
         counts[slot].index_add_(0, tokens[: accepted + 1], counts.new_ones(accepted + 1))
         frontier.tokens[slot, 0] = tokens[accepted]

@@ -1,4 +1,4 @@
-"""One program a sequence."""
+"""Accepting drafts and resuming after them, with one program for each sequence."""
 
 import triton
 import triton.language as tl
@@ -40,7 +40,7 @@ def resume(token_ids: Tensor, positions: Tensor, spans: Tensor, frontier: Fronti
 
 @triton.jit
 def _accept(
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     token_ids: tl.tensor,
     positions: tl.tensor,
     runs: tl.tensor,
@@ -55,20 +55,21 @@ def _accept(
     run = runs + 4 * tl.program_id(0)
     slot, first, length, row = tl.load(run), tl.load(run + 1), tl.load(run + 2), tl.load(run + 3)
     offsets = tl.arange(0, SPAN)
-    tokens = tl.load(drawn + first + offsets, offsets < length, other=0)
+    tokens = tl.load(sampled + first + offsets, offsets < length, other=0)
     drafts = tl.load(token_ids + row + 1 + offsets, offsets < length - 1, other=-1)
     accepted = tl.min(tl.where(tokens == drafts, SPAN, offsets))
     # Atomic, because a token may be kept twice.
     tl.atomic_add(counts + slot.to(tl.int64) * counts_stride + tokens, 1, offsets <= accepted, sem="relaxed")
-    tl.store(frontier_tokens + slot * frontier_stride, tl.load(drawn + first + accepted))
+    tl.store(frontier_tokens + slot * frontier_stride, tl.load(sampled + first + accepted))
     tl.store(frontier_positions + slot, tl.load(positions + row + accepted) + 1)
     tl.store(last_rows + tl.program_id(0), row + accepted)
 
 
 def accept(
-    drawn: Tensor, token_ids: Tensor, positions: Tensor, runs: Tensor, frontier: Frontier, counts: Tensor
+    sampled: Tensor, token_ids: Tensor, positions: Tensor, runs: Tensor, frontier: Frontier, counts: Tensor
 ) -> Tensor:
     last_rows = runs.new_empty(len(runs))
     tables = frontier.tokens, frontier.tokens.stride(0), frontier.positions, counts, counts.stride(0)
-    launch(_accept, (len(runs),), drawn, token_ids, positions, runs, *tables, last_rows, SPAN=DECODE_SPAN, num_warps=1)
+    arguments = sampled, token_ids, positions, runs, *tables, last_rows
+    launch(_accept, (len(runs),), *arguments, SPAN=DECODE_SPAN, num_warps=1)
     return last_rows

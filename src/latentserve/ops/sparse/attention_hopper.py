@@ -1,4 +1,4 @@
-"""Attention over selected rows on Hopper, for plain caches and enough tokens to fill the card."""
+"""Attention over selected rows on Hopper, for plain caches and enough tokens to fill the GPU."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from latentserve.ops.mla.decode_hopper import BY_HEAD, TILE, WARPS, WIDTH, attend_tiles, head_range, store_means
+from latentserve.ops.mla.decode_hopper import BY_HEAD, RANK, TILE, WARPS, attend_tiles, head_range, store_output
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -14,13 +14,13 @@ from latentserve.ops.sparse.reference import Source
 
 
 @gluon.jit(do_not_specialize_on_alignment=["rows", "ranges", "other_rows", "other_ranges"])
-def _attend_hopper(
+def _sparse_attention_hopper(
     q: gl.tensor,
     q_token_stride: gl.tensor,
     q_head_stride: gl.tensor,
-    q_rotary: gl.tensor,
-    rotary_token_stride: gl.tensor,
-    rotary_head_stride: gl.tensor,
+    q_rope: gl.tensor,
+    rope_token_stride: gl.tensor,
+    rope_head_stride: gl.tensor,
     values: gl.tensor,
     rows: gl.tensor,
     ranges: gl.tensor,
@@ -31,7 +31,7 @@ def _attend_hopper(
     sinks: gl.tensor,
     out: gl.tensor,
     HEADS: gl.constexpr,
-    ROTARY: gl.constexpr,
+    ROPE_DIM: gl.constexpr,
 ) -> None:
     pdl_wait_and_launch()
     program = gl.program_id(0).to(gl.int64)
@@ -42,30 +42,30 @@ def _attend_hopper(
     else:
         second = other_values, other_rows + gl.load(other_ranges + token * 2), gl.load(other_ranges + token * 2 + 1)
     queries = q + token * q_token_stride + first_head * q_head_stride, q_head_stride
-    rotary = queries
-    if ROTARY:
-        rotary = (
-            q_rotary + token * rotary_token_stride + first_head * rotary_head_stride,
-            rotary_head_stride,
+    rope = queries
+    if ROPE_DIM:
+        rope = (
+            q_rope + token * rope_token_stride + first_head * rope_head_stride,
+            rope_head_stride,
         )
-    weighted, top, total = attend_tiles(queries, rotary, first, second, scale, ROTARY, False)
+    acc, row_max, total = attend_tiles(queries, rope, first, second, scale, ROPE_DIM, False)
     if sinks is not None:
-        total += gl.exp2(gl.load(sinks + first_head + head_range(BY_HEAD)) * LOG2_E - top)
-    store_means(out + (token * HEADS + first_head) * WIDTH, weighted, total)
+        total += gl.exp2(gl.load(sinks + first_head + head_range(BY_HEAD)) * LOG2_E - row_max)
+    store_output(out + (token * HEADS + first_head) * RANK, acc, total)
 
 
 def attend(
-    q: Tensor, q_rotary: Tensor | None, sources: Sequence[Source], scale: float, sinks: Tensor | None, out: Tensor
+    q: Tensor, q_rope: Tensor | None, sources: Sequence[Source], scale: float, sinks: Tensor | None, out: Tensor
 ) -> None:
     """`scale` gives logits to the base 2."""
     tokens, heads, _ = q.shape
     lists = [each for cache, selection in sources for each in (cache.values, *selection)]
-    rotary = (None, 0, 0) if q_rotary is None else (q_rotary, *q_rotary.stride()[:2])
+    rope = (None, 0, 0) if q_rope is None else (q_rope, *q_rope.stride()[:2])
     launch(
-        _attend_hopper,
+        _sparse_attention_hopper,
         (tokens * heads // TILE.value,),
-        *(q, *q.stride()[:2], *rotary, *lists, *[None] * (6 - len(lists)), scale, sinks, out),
-        *(heads, 0 if q_rotary is None else TILE.value),
+        *(q, *q.stride()[:2], *rope, *lists, *[None] * (6 - len(lists)), scale, sinks, out),
+        *(heads, 0 if q_rope is None else TILE.value),
         pdl=True,
         num_warps=WARPS,
     )

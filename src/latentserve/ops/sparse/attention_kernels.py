@@ -1,4 +1,4 @@
-"""Attention over selected rows, on any card. The heads of one token are the rows of both products."""
+"""Attention over selected rows, on any GPU. The heads of one token are the rows of both MMAs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,54 +38,54 @@ MERGED_COLUMNS = 128
 def _accumulate(
     state: tl.tuple,
     q: tl.tensor,
-    q_rotary: tl.tensor,
+    q_rope: tl.tensor,
     scale: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    ROTARY: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add the cache rows `rows[begin:end]` to a running softmax: its top logit, its denominator and its sum."""
-    top, total, weighted = state
-    WIDTH: tl.constexpr = q.shape[1]
-    PARTS: tl.constexpr = 2 if ROTARY else 1
+    """Add the cache rows `rows[begin:end]` to a running softmax: its largest logit, its denominator and its sum."""
+    row_max, total, acc = state
+    HEAD_DIM: tl.constexpr = q.shape[1]
+    PARTS: tl.constexpr = 2 if ROPE_DIM else 1
     for start in range(begin, end, BLOCK_ROWS):
         places = start + tl.arange(0, BLOCK_ROWS)
         # Past the end the last row is read again, and given no weight.
         row = tl.load(rows + tl.minimum(places, end - 1)).to(tl.int64)
-        pointers = values + row[:, None] * (WIDTH + ROTARY)
-        keys = widen(tl.load(pointers + tl.arange(0, WIDTH)), q.dtype)
+        pointers = values + row[:, None] * (HEAD_DIM + ROPE_DIM)
+        keys = widen(tl.load(pointers + tl.arange(0, HEAD_DIM)), q.dtype)
         logits = tl.dot(q, tl.trans(keys))
         if scales is not None:
             key_scales = tl.load(scales + row * PARTS)
             logits *= key_scales
-        if ROTARY:
-            rotary = tl.trans(widen(tl.load(pointers + WIDTH + tl.arange(0, ROTARY)), q.dtype))
+        if ROPE_DIM:
+            rope = tl.trans(widen(tl.load(pointers + HEAD_DIM + tl.arange(0, ROPE_DIM)), q.dtype))
             if scales is not None:
-                logits += tl.dot(q_rotary, rotary) * tl.load(scales + row * PARTS + 1)
+                logits += tl.dot(q_rope, rope) * tl.load(scales + row * PARTS + 1)
             else:
-                logits = tl.dot(q_rotary, rotary, logits)
+                logits = tl.dot(q_rope, rope, logits)
         logits = tl.where(places < end, logits * scale, float("-inf"))
-        new_top = tl.maximum(top, tl.max(logits, 1))
-        weights, decay = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(logits, 1))
+        weights, decay = tl.exp2(logits - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, total = new_max, total * decay + tl.sum(weights, 1)
         if scales is not None:
             weights *= key_scales
-        weighted = tl.dot(weights.to(q.dtype), keys, weighted * decay[:, None])
-    return top, total, weighted
+        acc = tl.dot(weights.to(q.dtype), keys, acc * decay[:, None])
+    return row_max, total, acc
 
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "ranges", "other_rows", "other_ranges"])
-def _attend(
+def _sparse_attention(
     q: tl.tensor,
     q_token_stride: tl.tensor,
     q_head_stride: tl.tensor,
-    q_rotary: tl.tensor,
-    rotary_token_stride: tl.tensor,
-    rotary_head_stride: tl.tensor,
+    q_rope: tl.tensor,
+    rope_token_stride: tl.tensor,
+    rope_head_stride: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
@@ -97,116 +97,117 @@ def _attend(
     scale: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTARY: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
-    """Some heads of one token, over one share of its rows. out: [tokens, heads, shares, width]."""
+    """Some heads of one token, over one split of its rows. out: [tokens, heads, splits, head_dim]."""
     pdl_wait_and_launch()
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token, split, splits = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     heads = (tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
-    real, columns = heads < HEADS, tl.arange(0, WIDTH)
+    real, columns = heads < HEADS, tl.arange(0, HEAD_DIM)
     q = tl.load(q + token * q_token_stride + heads[:, None] * q_head_stride + columns, real[:, None], 0.0)
-    if ROTARY:
-        q_rotary += token * rotary_token_stride + heads[:, None] * rotary_head_stride
-        q_rotary = tl.load(q_rotary + tl.arange(0, ROTARY), real[:, None], 0.0)
-    top, total = tl.full([BLOCK_HEADS], NO_LOGIT, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
+    if ROPE_DIM:
+        q_rope += token * rope_token_stride + heads[:, None] * rope_head_stride
+        q_rope = tl.load(q_rope + tl.arange(0, ROPE_DIM), real[:, None], 0.0)
+    row_max, total = tl.full([BLOCK_HEADS], NO_LOGIT, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
     if sinks is not None:
-        top = tl.where(split == 0, tl.maximum(tl.load(sinks + heads, real, 0.0) * LOG2_E, NO_LOGIT), top)
+        row_max = tl.where(split == 0, tl.maximum(tl.load(sinks + heads, real, 0.0) * LOG2_E, NO_LOGIT), row_max)
         total = tl.where(split == 0, 1.0, total)
-    state = top, total, tl.zeros([BLOCK_HEADS, WIDTH], tl.float32)
+    state = row_max, total, tl.zeros([BLOCK_HEADS, HEAD_DIM], tl.float32)
 
-    # The shares are whole tiles of one run: the first source's tiles, then the other's.
+    # The splits are whole tiles of one run: the first source's tiles, then the other's.
     count = tl.load(ranges + token * 2 + 1)
     other_start, other_count = tl.cdiv(count, BLOCK_ROWS) * BLOCK_ROWS, 0
     if other_values is not None:
         other_count = tl.load(other_ranges + token * 2 + 1)
-    share = tl.cdiv(other_start + other_count, BLOCK_ROWS * splits) * BLOCK_ROWS
-    begin, end = split * share, (split + 1) * share
+    split_rows = tl.cdiv(other_start + other_count, BLOCK_ROWS * splits) * BLOCK_ROWS
+    begin, end = split * split_rows, (split + 1) * split_rows
     rows += tl.load(ranges + token * 2)
     state = _accumulate(
-        state, q, q_rotary, scale, values, scales, rows, begin, tl.minimum(end, count), ROTARY, BLOCK_ROWS
+        state, q, q_rope, scale, values, scales, rows, begin, tl.minimum(end, count), ROPE_DIM, BLOCK_ROWS
     )
     if other_values is not None:
         other_rows += tl.load(other_ranges + token * 2)
         begin, end = tl.maximum(begin - other_start, 0), tl.minimum(end - other_start, other_count)
         state = _accumulate(
-            state, q, q_rotary, scale, other_values, other_scales, other_rows, begin, end, ROTARY, BLOCK_ROWS
+            state, q, q_rope, scale, other_values, other_scales, other_rows, begin, end, ROPE_DIM, BLOCK_ROWS
         )
 
-    top, total, weighted = state
+    row_max, total, acc = state
     total = tl.maximum(total, 1.0)  # which any row or sink makes it reach
     results = (token * HEADS + heads) * splits + split
-    tl.store(out + results[:, None] * WIDTH + columns, weighted / total[:, None], real[:, None])
-    if log_totals is not None:
-        tl.store(log_totals + results, top + tl.log2(total), real)
+    tl.store(out + results[:, None] * HEAD_DIM + columns, acc / total[:, None], real[:, None])
+    if lse is not None:
+        tl.store(lse + results, row_max + tl.log2(total), real)
 
 
 @triton.jit
-def _merge(
+def _merge_sparse_splits(
     parts: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     pdl_wait_and_launch()
     head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     results = head * SPLITS + tl.arange(0, SPLITS)
-    means, logs = tl.load(parts + results[:, None] * WIDTH + columns), tl.load(log_totals + results)
-    weights = tl.exp2(logs - tl.max(logs))
-    tl.store(out + head * WIDTH + columns, tl.sum(means * weights[:, None], 0) / tl.sum(weights))
+    means, lses = tl.load(parts + results[:, None] * HEAD_DIM + columns), tl.load(lse + results)
+    weights = tl.exp2(lses - tl.max(lses))
+    tl.store(out + head * HEAD_DIM + columns, tl.sum(means * weights[:, None], 0) / tl.sum(weights))
 
 
 def sparse_attention(
     q: Tensor,
-    q_rotary: Tensor | None,
+    q_rope: Tensor | None,
     sources: Sequence[Source],
     scale: float,
     sinks: Tensor | None = None,
     decode: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    tokens, heads, width = q.shape
+    tokens, heads, head_dim = q.shape
     out = q.new_empty(q.shape) if out is None else out
     scale *= LOG2_E.value
-    size, rope_dim = power_of_two(tokens) if decode else None, 0 if q_rotary is None else q_rotary.shape[2]
+    size, rope_dim = power_of_two(tokens) if decode else None, 0 if q_rope is None else q_rope.shape[2]
     eight_bit = any(cache.scales is not None for cache, _ in sources)
     fills_gpu = size is None or size * heads // 64 >= LEAST_OCCUPANCY * policy().multiprocessors
-    if fills_gpu and not eight_bit and hopper_decode_takes(heads, width, rope_dim):
-        variant, arguments = (heads, rope_dim, len(sources), sinks is None), (q, q_rotary, sources, scale, sinks, out)
+    if fills_gpu and not eight_bit and hopper_decode_takes(heads, head_dim, rope_dim):
+        variant, arguments = (heads, rope_dim, len(sources), sinks is None), (q, q_rope, sources, scale, sinks, out)
         if try_hopper("latentserve.ops.sparse.attention_hopper:attend", variant, *arguments):
             return out
     tiles, splits = _plan(size, heads, eight_bit)
-    parts, log_totals = out, None
+    parts, lse = out, None
     if splits > 1:
-        parts = q.new_empty(tokens, heads, splits, width, dtype=torch.float32)
-        log_totals = parts.new_empty(tokens, heads, splits)
+        parts = q.new_empty(tokens, heads, splits, head_dim, dtype=torch.float32)
+        lse = parts.new_empty(tokens, heads, splits)
     lists = [each for cache, selection in sources for each in (loadable(cache.values), cache.scales, *selection)]
-    rotary = (None, 0, 0) if q_rotary is None else (q_rotary, *q_rotary.stride()[:2])
+    rope = (None, 0, 0) if q_rope is None else (q_rope, *q_rope.stride()[:2])
     launch(
-        _attend,
+        _sparse_attention,
         (tokens * cdiv(heads, tiles.heads), splits),
-        *(q, *q.stride()[:2], *rotary, *lists, *[None] * (8 - len(lists)), scale, sinks, parts, log_totals),
-        *(heads, width, rope_dim, tiles.heads, tiles.rows),
+        *(q, *q.stride()[:2], *rope, *lists, *[None] * (8 - len(lists)), scale, sinks, parts, lse),
+        *(heads, head_dim, rope_dim, tiles.heads, tiles.rows),
         pdl=True,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
     if splits > 1:
-        columns = min(width, MERGED_COLUMNS * MOST_SPLITS // splits)
-        launch(_merge, (tokens * heads, width // columns), parts, log_totals, out, width, splits, columns, pdl=True)
+        columns = min(head_dim, MERGED_COLUMNS * MOST_SPLITS // splits)
+        grid = tokens * heads, head_dim // columns
+        launch(_merge_sparse_splits, grid, parts, lse, out, head_dim, splits, columns, pdl=True)
     return out
 
 
 def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, int]:
-    """The tiles, and into how many shares a token's rows are cut so that every multiprocessor has work."""
-    # Without Hopper's products, which read shared memory, widened rows must fit the registers.
+    """The tiles, and into how many splits a token's rows are cut so that every multiprocessor has work."""
+    # Without wgmma, which reads shared memory, widened rows must fit the registers.
     if policy().shared_memory < 160 << 10 or (eight_bit and not policy().wgmma):
         tiles = SMALL
     elif heads <= NARROW.heads or (decode_size is not None and decode_size * heads <= FEW_HEADS):

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from latentserve.ops.batch import Batch
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.quant.e4m3 import loadable, narrow, widen
-from latentserve.ops.quant.reference import SMALLEST_RANGE
+from latentserve.ops.quant.e4m3 import SMALLEST_RANGE, loadable, narrow, widen
 from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import policy
-from latentserve.ops.sparse.reference import IndexQueries, LayerNorm, pieces
+from latentserve.ops.sparse.reference import IndexQueries, LayerNorm, spans_within
 
-_SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 _QUERY_HEADS = 16  # that one program prepares
 
 
@@ -26,13 +24,13 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs: int  # for each multiprocessor, reached by sharing out the keys
+    programs: int  # for each multiprocessor, reached by splitting the keys
 
 
 TILES = {
-    "short": Tiles(0, 128, 4, 3, 4),
-    "long": Tiles(256, 64, 4, 5, 16),
-    "long before Hopper": Tiles(128, 64, 4, 3, 16),
+    "decode": Tiles(0, 128, 4, 3, 4),
+    "prefill": Tiles(256, 64, 4, 5, 16),
+    "prefill without wgmma": Tiles(128, 64, 4, 3, 16),
 }
 
 
@@ -41,13 +39,13 @@ def _rotation(
     position: tl.tensor,
     frequencies: tl.tensor,
     magnitude: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     START: tl.constexpr,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """By column: the rotated x is `x * cos + x[partner] * sin`, also outside the rotary part."""
-    columns = tl.arange(0, WIDTH)
+    columns = tl.arange(0, HEAD_DIM)
     within = columns - START
     rotary = (within >= 0) & (within < 2 * PAIRS)
     if ADJACENT:
@@ -62,10 +60,10 @@ def _rotation(
 
 @triton.jit
 def _store_rows(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Store x, [rows, width] float32, and return the scale of each row."""
+    """Store x, [rows, head_dim] float32, and return the scale of each row."""
     dtype: tl.constexpr = pointers.dtype.element_ty
     if dtype.primitive_bitwidth == 8:
-        scales = tl.maximum(tl.max(tl.abs(x), 1), _SMALLEST_RANGE) / 448.0
+        scales = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_RANGE) / 448.0
         tl.store(pointers, narrow(x / scales[:, None], dtype), mask)
     else:
         scales = tl.full([x.shape[0]], 1.0, tl.float32)
@@ -74,7 +72,7 @@ def _store_rows(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _store_keys(
+def _store_index_keys(
     keys: tl.tensor,
     key_stride: tl.tensor,
     weight: tl.tensor,
@@ -86,28 +84,29 @@ def _store_keys(
     cache_rows: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
 ) -> None:
     pdl_wait_and_launch()
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    partners, cos, sin = _rotation(tl.load(positions + token), frequencies, magnitude, WIDTH, 0, PAIRS, ADJACENT)
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
+    partners, cos, sin = _rotation(tl.load(positions + token), frequencies, magnitude, HEAD_DIM, 0, PAIRS, ADJACENT)
     x = tl.load(keys + token * key_stride + columns).to(tl.float32)
     partner = tl.load(keys + token * key_stride + partners).to(tl.float32)
-    mean = tl.sum(x) / WIDTH
-    inverse = tl.rsqrt(tl.sum((x - mean) * (x - mean)) / WIDTH + eps)
+    mean = tl.sum(x) / HEAD_DIM
+    inverse = tl.rsqrt(tl.sum((x - mean) * (x - mean)) / HEAD_DIM + eps)
     x = (x - mean) * inverse * tl.load(weight + columns) + tl.load(bias + columns)
     partner = (partner - mean) * inverse * tl.load(weight + partners) + tl.load(bias + partners)
     row = tl.load(cache_rows + token + tl.arange(0, 1))
-    scale = _store_rows(values + row[:, None] * WIDTH + columns, (x * cos + partner * sin)[None, :], row[:, None] >= 0)
+    places = values + row[:, None] * HEAD_DIM + columns
+    scale = _store_rows(places, (x * cos + partner * sin)[None, :], row[:, None] >= 0)
     if scales is not None:
         tl.store(scales + row, scale, row >= 0)
 
 
 def store_index_keys(keys: Tensor, norm: LayerNorm, rope: Rope, cache: CacheRows, batch: Batch) -> None:
     launch(
-        _store_keys,
+        _store_index_keys,
         (len(keys),),
         *(keys, keys.stride(0), *norm, rope.frequencies, rope.magnitude, batch.positions, batch.cache_rows),
         *(loadable(cache.values), cache.scales, keys.shape[1], len(rope.frequencies), rope.adjacent),
@@ -117,7 +116,7 @@ def store_index_keys(keys: Tensor, norm: LayerNorm, rope: Rope, cache: CacheRows
 
 
 @triton.jit
-def _queries(
+def _index_queries(
     q: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -130,34 +129,34 @@ def _queries(
     out: tl.tensor,
     out_weights: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     START: tl.constexpr,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     pdl_wait_and_launch()
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     real = heads < HEADS
-    partners, cos, sin = _rotation(tl.load(positions + token), frequencies, magnitude, WIDTH, START, PAIRS, ADJACENT)
+    partners, cos, sin = _rotation(tl.load(positions + token), frequencies, magnitude, HEAD_DIM, START, PAIRS, ADJACENT)
     q += token * token_stride + heads[:, None] * head_stride
     x = tl.load(q + columns, real[:, None], 0.0) * cos + tl.load(q + partners, real[:, None], 0.0) * sin
-    scales = _store_rows(out + (token * HEADS + heads[:, None]) * WIDTH + columns, x, real[:, None])
+    scales = _store_rows(out + (token * HEADS + heads[:, None]) * HEAD_DIM + columns, x, real[:, None])
     weight = tl.load(weights + token * weight_stride + heads, real).to(tl.float32)
     tl.store(out_weights + token * HEADS + heads, weight * gain * scales, real)
 
 
 def index_queries(
-    q: Tensor, weights: Tensor, gain: float, rope: Rope, rotary_start: int, positions: Tensor, dtype: torch.dtype
+    q: Tensor, weights: Tensor, gain: float, rope: Rope, rope_start: int, positions: Tensor, dtype: torch.dtype
 ) -> IndexQueries:
-    tokens, heads, width = q.shape
+    tokens, heads, head_dim = q.shape
     out = IndexQueries(q.new_empty(q.shape, dtype=dtype), q.new_empty(tokens, heads, dtype=torch.float32))
     launch(
-        _queries,
+        _index_queries,
         (tokens, cdiv(heads, _QUERY_HEADS)),
         *(q, q.stride(0), q.stride(1), weights, weights.stride(0), gain, rope.frequencies, rope.magnitude, positions),
-        *(loadable(out.values), out.weights, heads, width, rotary_start, len(rope.frequencies), rope.adjacent),
+        *(loadable(out.values), out.weights, heads, head_dim, rope_start, len(rope.frequencies), rope.adjacent),
         _QUERY_HEADS,
         pdl=True,
     )
@@ -166,14 +165,14 @@ def index_queries(
 
 @triton.jit
 def _operand(x: tl.tensor) -> tl.tensor:
-    """Cards without FP8 products take the same values in float16."""
+    """GPUs without FP8 tensor cores take the same values in float16."""
     if x.dtype == tl.uint8:
         x = widen(x, tl.float16)
     return x
 
 
 @triton.jit(do_not_specialize=["first", "stop", "out_first", "k"])
-def _scores(
+def _index_scores(
     q: tl.tensor,
     weights: tl.tensor,
     keys: tl.tensor,
@@ -191,37 +190,37 @@ def _scores(
     RATIO: tl.constexpr,
     PER_PAGE: tl.constexpr,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """TOKENS tokens of one sequence against a share of its keys.
+    """TOKENS tokens of one sequence against a split of its keys.
 
-    Keys are the product's rows, so that the sum over heads runs mostly within threads.
+    Keys are the MMA's rows, so that the sum over heads runs mostly within threads.
     """
     pdl_wait_and_launch()
     token = first + tl.program_id(0) * TOKENS
     slot = tl.load(slots + token)
     visible = (tl.load(positions + tl.minimum(token + TOKENS, stop) - 1) + 1) // RATIO
-    share = tl.cdiv(visible, BLOCK_KEYS * tl.num_programs(1)) * BLOCK_KEYS
-    begin = tl.program_id(1) * share
+    split_keys = tl.cdiv(visible, BLOCK_KEYS * tl.num_programs(1)) * BLOCK_KEYS
+    begin = tl.program_id(1) * split_keys
     if (slot < 0) | (visible <= k) | (begin >= visible):
         return
-    columns, channels = tl.arange(0, TOKENS * BLOCK_HEADS), tl.arange(0, WIDTH)
+    columns, channels = tl.arange(0, TOKENS * BLOCK_HEADS), tl.arange(0, HEAD_DIM)
     real = (token + columns // BLOCK_HEADS < stop) & (columns % BLOCK_HEADS < HEADS)
     heads = (token + columns // BLOCK_HEADS).to(tl.int64) * HEADS + columns % BLOCK_HEADS
-    queries = _operand(tl.load(q + heads[None, :] * WIDTH + channels[:, None], real[None, :], 0.0))
+    queries = _operand(tl.load(q + heads[None, :] * HEAD_DIM + channels[:, None], real[None, :], 0.0))
     weight = tl.load(weights + heads, real, 0.0)
     tokens = token + tl.arange(0, TOKENS)
     out += (tokens - out_first).to(tl.int64)[None, :] * out_stride
     page_table += slot.to(tl.int64) * table_stride
-    for start in range(begin, tl.minimum(begin + share, visible), BLOCK_KEYS):
+    for start in range(begin, tl.minimum(begin + split_keys, visible), BLOCK_KEYS):
         entries = start + tl.arange(0, BLOCK_KEYS)
         held = tl.minimum(entries, visible - 1)
         rows = tl.load(page_table + held // PER_PAGE).to(tl.int64) * PER_PAGE + held % PER_PAGE
-        products = tl.dot(_operand(tl.load(keys + rows[:, None] * WIDTH + channels)), queries)
-        scores = tl.sum(tl.reshape(tl.maximum(products, 0.0) * weight, [BLOCK_KEYS, TOKENS, BLOCK_HEADS]), 2)
+        logits = tl.dot(_operand(tl.load(keys + rows[:, None] * HEAD_DIM + channels)), queries)
+        scores = tl.sum(tl.reshape(tl.maximum(logits, 0.0) * weight, [BLOCK_KEYS, TOKENS, BLOCK_HEADS]), 2)
         if scales is not None:
             scores *= tl.load(scales + rows)[:, None]
         tl.store(out + entries[:, None], scores, (entries < visible)[:, None] & (tokens < stop)[None, :])
@@ -231,22 +230,22 @@ def index_scores(
     queries: IndexQueries, keys: CacheRows, batch: Batch, tokens: slice, ratio: int, k: int, out: Tensor
 ) -> None:
     if tokens.start < batch.num_decode_tokens:
-        tiles, runs = TILES["short"], [tokens]
+        tiles, runs = TILES["decode"], [tokens]
     else:
-        tiles = TILES["long" if policy().wgmma else "long before Hopper"]
-        runs = [piece.rows for piece in pieces(batch.prefill_spans, tokens) if piece.end // ratio > k]
-    _, heads, width = queries.values.shape
+        tiles = TILES["prefill" if policy().wgmma else "prefill without wgmma"]
+        runs = [span.rows for span in spans_within(batch.prefill_spans, tokens) if span.end // ratio > k]
+    _, heads, head_dim = queries.values.shape
     block_heads = max(16, power_of_two(heads))
     together = max(1, tiles.columns // block_heads)
     for run in runs:
         blocks = cdiv(run.stop - run.start, together)
-        shares = min(cdiv(tiles.programs * policy().multiprocessors, blocks), cdiv(out.shape[1], tiles.keys))
+        splits = min(cdiv(tiles.programs * policy().multiprocessors, blocks), cdiv(out.shape[1], tiles.keys))
         launch(
-            _scores,
-            (blocks, shares),
+            _index_scores,
+            (blocks, splits),
             *(loadable(queries.values), queries.weights, loadable(keys.values), keys.scales),
             *(batch.page_table, batch.page_table.stride(0), batch.positions, batch.token_slots, out, out.stride(0)),
-            *(run.start, run.stop, tokens.start, k, ratio, batch.page_size // ratio, heads, width),
+            *(run.start, run.stop, tokens.start, k, ratio, batch.page_size // ratio, heads, head_dim),
             *(together, block_heads, tiles.keys),
             pdl=True,
             num_warps=tiles.warps,

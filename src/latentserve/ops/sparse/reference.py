@@ -36,20 +36,20 @@ Source = tuple[CacheRows, Selection]
 @operation(kernel="latentserve.ops.sparse.attention_kernels:sparse_attention")
 def sparse_attention(
     q: Tensor,
-    q_rotary: Tensor | None,
+    q_rope: Tensor | None,
     sources: Sequence[Source],
     scale: float,
     sinks: Tensor | None = None,
     decode: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """One softmax over the rows of one or two sources: [tokens, heads, width], and zeros for a token without rows.
+    """One softmax over the rows of one or two sources: [tokens, heads, head_dim], and zeros for a token without rows.
 
-    A row is `width` values, which meet q, [tokens, heads, width], and are averaged; then a part that only meets
-    q_rotary, [tokens, heads, rotary]. `sinks`, [heads] float32, are logits that only enlarge the denominator.
-    With `decode` the tokens may be few, so the kernel also shares out each token's rows.
+    A row is `head_dim` values, the key for q, [tokens, heads, head_dim], and the value; then the key for
+    q_rope, [tokens, heads, rope_dim]. `sinks`, [heads] float32, are logits that only enlarge the denominator.
+    With `decode` the tokens may be few, so the kernel uses split-KV.
     """
-    parts = [q] if q_rotary is None else [q, q_rotary]
+    parts = [q] if q_rope is None else [q, q_rope]
     widths, queries = [part.shape[-1] for part in parts], torch.cat(parts, -1).float()
     out = q.new_empty(q.shape) if out is None else out
     most = sum(int(selection.ranges[:, 1].max()) for _, selection in sources)
@@ -66,7 +66,7 @@ def sparse_attention(
 
 
 def _gather(cache: CacheRows, selection: Selection, widths: list[int]) -> tuple[Tensor, Tensor]:
-    """Each token's rows, padded with zeros to [tokens, most, row width], and which of them are real."""
+    """Each token's rows, padded with zeros to [tokens, most, row_dim], and which of them are real."""
     first, count = selection.ranges.long().unbind(1)
     places = torch.arange(int(count.max()), device=count.device)
     real = places < count[:, None]
@@ -110,29 +110,29 @@ _QUERY_BLOCK = 64
 
 
 class IndexQueries(NamedTuple):
-    values: Tensor  # [tokens, heads, width], contiguous, in the keys' dtype
+    values: Tensor  # [tokens, heads, head_dim], contiguous, in the keys' dtype
     weights: Tensor  # [tokens, heads] float32, contiguous; they include the values' scales
 
 
 class LayerNorm(NamedTuple):
-    weight: Tensor  # [width] float32
+    weight: Tensor  # [head_dim] float32
     bias: Tensor
     eps: float
 
 
 @operation(kernel="latentserve.ops.sparse.indexer_kernels:store_index_keys")
 def store_index_keys(keys: Tensor, norm: LayerNorm, rope: Rope, cache: CacheRows, batch: Batch) -> None:
-    """Normalise keys, [tokens, width], rotate their first values, and cache them."""
+    """Normalise keys, [tokens, head_dim], rotate their first values, and cache them."""
     normed = functional.layer_norm(keys.float(), keys.shape[-1:], norm.weight, norm.bias, norm.eps)
     cache.write(batch.cache_rows, [_rotate_from(0, normed, batch.positions, rope)])
 
 
 @operation(kernel="latentserve.ops.sparse.indexer_kernels:index_queries")
 def index_queries(
-    q: Tensor, weights: Tensor, gain: float, rope: Rope, rotary_start: int, positions: Tensor, dtype: torch.dtype
+    q: Tensor, weights: Tensor, gain: float, rope: Rope, rope_start: int, positions: Tensor, dtype: torch.dtype
 ) -> IndexQueries:
-    """Rotate part of q, [tokens, heads, width], and round each head to `dtype`. weights: [tokens, heads]."""
-    values, weights = _rotate_from(rotary_start, q.float(), positions, rope), weights.float() * gain
+    """Rotate part of q, [tokens, heads, head_dim], and quantise each head to `dtype`. weights: [tokens, heads]."""
+    values, weights = _rotate_from(rope_start, q.float(), positions, rope), weights.float() * gain
     if dtype in LARGEST:
         scales = values.abs().amax(-1).clamp(min=SMALLEST_RANGE) / LARGEST[dtype]
         values, weights = values / scales[..., None], weights * scales
@@ -143,26 +143,26 @@ def index_queries(
 def index_scores(
     queries: IndexQueries, keys: CacheRows, batch: Batch, tokens: slice, ratio: int, k: int, out: Tensor
 ) -> None:
-    """Fill out, [these tokens, entries] float32. The tokens are all of decode spans or all of long ones.
+    """Fill out, [these tokens, entries] float32. The tokens are all of decode spans or all of prefill spans.
 
     Only visible entries need be scored, and only for tokens that see more than `k`.
     """
-    for piece in pieces(batch.host_spans(), tokens):
-        if piece.end // ratio <= k:
+    for span in spans_within(batch.host_spans(), tokens):
+        if span.end // ratio <= k:
             continue
-        context = keys.read(batch.context_rows(piece, ratio), [keys.values.shape[1]], torch.float32)
-        for first in range(piece.row, piece.rows.stop, _QUERY_BLOCK):
-            block = slice(first, min(first + _QUERY_BLOCK, piece.rows.stop))
+        context = keys.read(batch.context_rows(span, ratio), [keys.values.shape[1]], torch.float32)
+        for first in range(span.row, span.rows.stop, _QUERY_BLOCK):
+            block = slice(first, min(first + _QUERY_BLOCK, span.rows.stop))
             scores = queries.weights[block, None] @ (queries.values[block].float() @ context.T).relu()
             out[block.start - tokens.start : block.stop - tokens.start, : len(context)] = scores[:, 0]
 
 
 def select_rows(queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int = 1) -> Selection:
     """Every token's `k` best entries, as rows of any `Paged` tensor of this ratio."""
-    count, short = len(batch.positions), batch.num_decode_tokens
+    count, decode_tokens = len(batch.positions), batch.num_decode_tokens
     selection = Selection(batch.positions.new_empty(count * k), batch.positions.new_empty(count, 2))
     longest = max((span.end for span in batch.prefill_spans), default=0)
-    for first, stop, context in ((0, short, batch.max_context), (short, count, longest)):
+    for first, stop, context in ((0, decode_tokens, batch.max_context), (decode_tokens, count, longest)):
         entries = (context // ratio // 16 + 1) * 16  # kernels are compiled for one kind of stride
         step = max(1, SCRATCH_BYTES // (entries * _BYTES_PER_SCORE))
         scratch = queries.weights.new_empty(min(step, stop - first), entries)
@@ -174,7 +174,7 @@ def select_rows(queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ra
     return selection
 
 
-def pieces(spans: list[Span], tokens: slice) -> Iterator[Span]:
+def spans_within(spans: list[Span], tokens: slice) -> Iterator[Span]:
     """The parts of the spans that lie within these rows of the batch."""
     for span in spans:
         first, stop = max(span.row, tokens.start), min(span.rows.stop, tokens.stop)

@@ -2,7 +2,7 @@
 
 Level 0 is a token's scores, and each level above holds the maxima of groups of four below. The k best entries of a
 level lie in the groups of the k best maxima: an entry outside them is beaten by k others. So one kernel, spread over
-the card, makes the only pass over the context. A second descends the levels and never looks at more than 4k values.
+the GPU, makes the only pass over the context. A second descends the levels and never looks at more than 4k values.
 """
 
 import torch
@@ -156,16 +156,8 @@ def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: 
     if scores.stride(1) != 1 or scores.stride(0) % 4:
         scores = scores.new_empty(count, cdiv(entries, 16) * 16)[:, :entries].copy_(scores)
     maxima = scores.new_empty(count, cdiv(chunks * CHUNK.value // 3, 16) * 16, dtype=torch.int32)
-    levels = (
-        scores,
-        scores.stride(0),
-        maxima,
-        maxima.stride(0),
-        chunks,
-        batch.positions,
-        batch.token_slots,
-        tokens.start,
-    )
+    which = batch.positions, batch.token_slots, tokens.start
+    levels = scores, scores.stride(0), maxima, maxima.stride(0), chunks, *which
     if entries > 4 * kept:
         launch(_maxima, (count, chunks), *levels, ratio, kept, pdl=True)
     launch(

@@ -1,15 +1,14 @@
-"""Reading and writing cached rows, plain or in eight bits. FP8 travels as bytes, since sm_80 has no such type."""
+"""Reading, writing and moving rows of the KV cache. FP8 travels as bytes, since sm_80 has no such type."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.quant.e4m3 import narrow, widen
-from latentserve.ops.quant.reference import SMALLEST_RANGE
+from latentserve.ops.kv.units import Units
+from latentserve.ops.quant.e4m3 import SMALLEST_RANGE, narrow, widen
+from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.policy import target_is_at_least
-
-_SMALLEST_RANGE = tl.constexpr(SMALLEST_RANGE)
 
 
 def as_bytes(values: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def store_parts(
     if scales is not None:
         LARGEST: tl.constexpr = 448.0 if values.dtype.element_ty == tl.uint8 else 127.0
         if fixed_scales is None:
-            scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), _SMALLEST_RANGE) / LARGEST
+            scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), SMALLEST_RANGE) / LARGEST
         else:
             scale = tl.load(fixed_scales + part, real, other=1.0)
         tl.store(scales + row * PARTS + part, scale, real)
@@ -55,3 +54,26 @@ def store_parts(
         else:
             x = tl.floor(x + 0.5).to(tl.int8)
     tl.store(values + row * ROW_WIDTH + column + columns, x, real & (columns < WIDTH))
+
+
+@triton.jit
+def _move_units(
+    table: tl.tensor, ids: tl.tensor, rows: tl.tensor, row_stride: int, PACK: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    entry = table + 3 * tl.program_id(1)
+    width = tl.load(entry + 1)
+    unit = tl.load(entry).to(tl.pointer_type(rows.dtype.element_ty)) + tl.load(ids + tl.program_id(0)) * width
+    row = rows + tl.program_id(0).to(tl.int64) * row_stride + tl.load(entry + 2)
+    for start in range(tl.program_id(2) * BLOCK, width.to(tl.int32), tl.num_programs(2) * BLOCK):
+        offsets = start + tl.arange(0, BLOCK)
+        inside = offsets < width
+        if PACK:
+            tl.store(row + offsets, tl.load(unit + offsets, inside), inside)
+        else:
+            tl.store(unit + offsets, tl.load(row + offsets, inside), inside)
+
+
+def move_units(units: Units, ids: Tensor, rows: Tensor, pack: bool) -> None:
+    """One launch, however many tensors a unit is spread over. Four programs share each part."""
+    words, grid = rows.view(units.word), (len(ids), len(units.tensors), 4)
+    launch(_move_units, grid, units.table, ids, words, words.stride(0), PACK=pack, BLOCK=2048)
