@@ -17,10 +17,10 @@ from latentserve.ops.sampling.reference import LOWEST_TEMPERATURE, SETTINGS, Sam
 
 # Tokens in a tile of the row, in the sample, and at most in a bracket.
 BLOCK = 8192
-WARPS = 32
+SETTINGS_OF_LAUNCH = {"num_warps": 16}
 _SETTINGS, _LOWEST_TEMPERATURE = tl.constexpr(len(SETTINGS)), tl.constexpr(LOWEST_TEMPERATURE)
 _LOWEST_FINITE = tl.constexpr(-3.4028234663852886e38)
-_COARSE = tl.constexpr(12)  # low bits of a key that the prediction ignores
+_TOP_BIN, _WIDEST = tl.constexpr(4095), tl.constexpr(200.0)  # the prediction bins this much below the largest logit
 
 
 @triton.jit
@@ -86,21 +86,25 @@ def _predict(
     MARGIN: tl.constexpr = BLOCK * 2 // (5 * RATIO)  # in ranks of the sample
     tokens = tl.arange(0, BLOCK) // 4 * (4 * RATIO) + tl.arange(0, BLOCK) % 4
     x = tl.load(logits + tokens, tokens < VOCAB, other=-float("inf"))
-    high = to_key(largest)
-    keys, coarse_low, coarse_high = to_key(x) >> _COARSE, low >> _COARSE, high >> _COARSE
+    bottom = tl.min(tl.where(x >= tl.maximum(from_key(low), largest - _WIDEST), x, largest))
+    step = tl.maximum((largest - bottom) / _TOP_BIN, 1e-30)
+    bins = tl.where(x >= bottom, (x - bottom) * (1 / step), -1.0).to(tl.int32)
+    lowest, highest = tl.full((), 0, tl.int32), tl.full((), _TOP_BIN, tl.int32)
     if sharpness is None:
         rank = (goal / RATIO).to(tl.int32)
     else:
         # A sample says little about the few likeliest tokens, and much about the rest. So it estimates the odds below
-        # a key, and the known total gives those above.
+        # a bin, and the known total gives those above.
         weights = RATIO * _weights(x, largest, sharpness)
         unsampled = total - tl.sum(weights)
-        goal = goal * (unsampled + tl.sum(tl.where(keys >= coarse_low, weights, 0.0))) - unsampled
-        rank = tl.sum((keys >= _bisect(keys, weights, goal, coarse_low, coarse_high)).to(tl.int32))
-    first, last = _bisect(keys, 1, rank + MARGIN, coarse_low, coarse_high), coarse_high
+        goal = goal * (unsampled + tl.sum(tl.where(bins >= 0, weights, 0.0))) - unsampled
+        rank = tl.sum((bins >= _bisect(bins, weights, goal, lowest, highest)).to(tl.int32))
+    first_bin, first, last = _bisect(bins, 1, rank + MARGIN, lowest, highest), low, to_key(largest)
     if rank > MARGIN:
-        last = _bisect(keys, 1, rank - MARGIN, first, coarse_high)
-    return tl.maximum(first << _COARSE, low), tl.minimum(((last + 1) << _COARSE) - 1, high)
+        last = tl.minimum(to_key(bottom + step * (_bisect(bins, 1, rank - MARGIN, first_bin, highest) + 1)), last)
+    if first_bin > 0:
+        first = tl.maximum(tl.minimum(to_key(bottom + step * first_bin), last), low)
+    return first, tl.maximum(last, first)
 
 
 @triton.jit
@@ -120,7 +124,7 @@ def _weigh(
     """
     kept = tl.zeros((BLOCK // 4,), tl.float32)
     reach, above, inside = kept, kept, tl.zeros((BLOCK // 4, 4), tl.int32)
-    for tile in range(tl.cdiv(VOCAB, BLOCK)):
+    for tile in tl.range(tl.cdiv(VOCAB, BLOCK), loop_unroll_factor=2):
         x = _tile(logits, tile, VOCAB, BLOCK)
         weights = _weights(x, largest, sharpness)
         kept += tl.sum(tl.where(x >= floor, weights, 0.0), 1)
@@ -226,5 +230,5 @@ def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
     block = max(BLOCK, power_of_two(cdiv(vocab, 32)))  # a tile is a bit of an int32
     scratch, cutoffs = slots.new_empty(rows, block), logits.new_empty(rows)
     inputs = logits, logits.stride(0), slots, state.settings
-    launch(_find_cutoffs, (rows,), *inputs, scratch, cutoffs, vocab, block, num_warps=WARPS, pdl=True)
+    launch(_find_cutoffs, (rows,), *inputs, scratch, cutoffs, vocab, block, pdl=True, **SETTINGS_OF_LAUNCH)
     return cutoffs
