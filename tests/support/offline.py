@@ -114,6 +114,7 @@ def main(path, name, capability, arguments="[]", quiet=None):
         usage = "" if quiet else _resources(kernel)
         print(kernel.name, constants, f"warps {kernel.metadata.num_warps} shared {kernel.metadata.shared} {usage}")
     too_large = [kernel.name for kernel in launches.kernels.values() if kernel.metadata.shared > policy().shared_memory]
+    assert all((kernel.metadata.tmem_size or 0) <= 512 for kernel in launches.kernels.values()), "out of tensor memory"
     assert not too_large, f"more than {policy().shared_memory} bytes of shared memory: {too_large}"
 
 

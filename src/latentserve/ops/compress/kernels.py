@@ -47,10 +47,11 @@ def _pool(
         channel = place // RATIO * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
         # A slot has one span in a step, so the tokens of this slot before this one are the positions before it.
         fresh = tl.load(slots + token - back, back <= token, -1) == slot
-        rows = tl.where(fresh, own - back * stride, ring + (position - back) % capacity * 2 * HALF)
+        # Choosing between whole rows, not their starts, keeps the loads vectorised in Triton 3.9.
+        rows = tl.where(fresh, own - back * stride + channel, ring + (position - back) % capacity * 2 * HALF + channel)
         exists = back <= position
-        values = tl.load(rows + channel, exists, 0.0)
-        gates = tl.load(rows + HALF + channel, exists, NO_GATE) + tl.load(gate_bias + place % RATIO * HALF + channel)
+        values = tl.load(rows, exists, 0.0)
+        gates = tl.load(rows + HALF, exists, NO_GATE) + tl.load(gate_bias + place % RATIO * HALF + channel)
         higher = tl.maximum(highest, tl.max(gates, 0)[None, :])
         weights, decay = tl.exp(gates - higher), tl.exp(highest - higher)
         mass = mass * decay + tl.sum(weights, 0)[None, :]

@@ -81,9 +81,11 @@ def _convolve(
         earlier = steps - (TAPS - 1 - tap)
         before_span = (earlier < 0) & (done == 0)  # in this form, the compiler sees that it is false for most rows
         in_ring = common.ring_row(ring, slot, start + earlier, TAPS - 1 + DRAFTS, CHANNELS) + head * HEAD_DIM
-        rows = tl.where(before_span, in_ring, qkv + earlier * STRIDE)
+        # Choosing between whole rows: after a choice between their starts, Triton 3.9 no longer vectorises the load.
+        columns = PART * CHANNELS + lanes
+        rows = tl.where(before_span, in_ring + columns, qkv + earlier * STRIDE + columns)
         present = (steps < length - done) & ~(before_span & (start + earlier < 0))
-        x = tl.load(rows + (PART * CHANNELS + lanes), present, 0.0)
+        x = tl.load(rows, present, 0.0)
         total += x * tl.load(taps + (head * HEAD_DIM + lanes) * TAPS + tap)
     return total * common.sigmoid(total)
 
