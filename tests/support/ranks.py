@@ -27,7 +27,7 @@ from latentserve.options import EngineOptions
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
 from latentserve.parallel.place import ALONE, find_place
-from latentserve.protocol.control import Call
+from latentserve.protocol.messages import Call
 from latentserve.protocol.step import Plan
 from tests.support.tiny import tiny_folder
 

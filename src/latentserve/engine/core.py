@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from latentserve.engine.executor import Executor, LocalExecutor, Pending
 from latentserve.engine.grammars import Grammars
-from latentserve.engine.workers.cluster import start_replicas
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
 from latentserve.protocol.control import EngineStats
@@ -21,7 +20,11 @@ _IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
 
 
 def start_core(options: EngineOptions) -> "EngineCore":
-    return EngineCore([LocalExecutor(options)] if Layout.of(options).ranks == 1 else start_replicas(options), options)
+    if Layout.of(options).ranks == 1:
+        return EngineCore([LocalExecutor(options)], options)
+    from latentserve.engine.workers.cluster import start_replicas  # the channels, which one rank does without
+
+    return EngineCore(start_replicas(options), options)
 
 
 class Replica:

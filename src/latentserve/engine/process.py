@@ -21,7 +21,8 @@ from latentserve.engine.workers.supervisor import Supervisor, Worker, spawn
 from latentserve.engine.workers.worker import Parent
 from latentserve.errors import EngineError, LatentserveError
 from latentserve.options import EngineOptions
-from latentserve.protocol.control import Call, EngineInfo, EngineStats, Report
+from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.protocol.messages import Call, Report
 from latentserve.protocol.request import CoreRequest, Update
 
 if TYPE_CHECKING:

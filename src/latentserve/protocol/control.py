@@ -1,11 +1,7 @@
-"""What the engine's processes say to each other besides steps: facts about themselves, calls and reports."""
+"""What an engine and its executors say about themselves: fixed facts, and statistics."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
-import msgspec
-
-from latentserve.protocol.request import Update
 from latentserve.protocol.step import Capacity
 
 
@@ -61,42 +57,3 @@ class EngineStats:
                 for layer in counted[0]
             }
         return total
-
-
-class Call(msgspec.Struct, array_like=True):
-    """To a worker: a method of the object that it serves, whose annotations say how to decode the arguments."""
-
-    name: str
-    args: msgspec.Raw
-    replies: bool = False
-
-    @classmethod
-    def of(cls, name: str, *args: Any, replies: bool = False) -> "Call":
-        return cls(name, msgspec.Raw(msgspec.msgpack.encode(args)), replies)
-
-
-class Report(msgspec.Struct, omit_defaults=True):
-    """From a worker. Any report is a sign of life. Calls are answered in order, after a first result for the start."""
-
-    result: msgspec.Raw = msgspec.Raw()
-    refusal: str | None = None  # in place of a result; the worker goes on
-    failure: str | None = None  # why the worker cannot go on
-    traceback: str | None = None  # with a failure whose message was not written for the user
-    stalled: float = 0.0  # in a heartbeat: seconds since the main thread last looked for calls
-    updates: list[Update] = []
-    stats: EngineStats | None = None
-
-
-class Hello(msgspec.Struct):
-    """From another machine, on one connection for each of its ranks and on one of its own."""
-
-    node: int
-    rank: int | None
-    settings: dict[str, Any]  # all that the machines must agree on
-
-
-class Notice(msgspec.Struct, omit_defaults=True):
-    """To another machine: first the port of the store, and last the failure, or nothing if all went well."""
-
-    store_port: int | None = None
-    failure: str | None = None

@@ -16,7 +16,8 @@ from latentserve.engine.workers.supervisor import Supervisor, Worker
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.protocol.control import Call, ExecutorSpec, Report
+from latentserve.protocol.control import ExecutorSpec
+from latentserve.protocol.messages import Call, Report
 from latentserve.protocol.step import Masks, Plan, StepResult
 from latentserve.runner.startup.footprint import check_layout
 from latentserve.runner.startup.memory import GIB

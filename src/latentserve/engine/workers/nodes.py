@@ -17,7 +17,7 @@ from latentserve.engine.workers.supervisor import Process, Worker, kill
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.protocol.control import Hello, Notice
+from latentserve.protocol.messages import Hello, Notice
 from latentserve.version import __version__
 
 log = logging.getLogger(__name__)

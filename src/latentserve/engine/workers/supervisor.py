@@ -19,7 +19,7 @@ from msgspec import msgpack
 
 from latentserve.engine.workers.channel import Channel
 from latentserve.errors import LatentserveError, RequestError
-from latentserve.protocol.control import Call, Report
+from latentserve.protocol.messages import Call, Report
 
 Process = subprocess.Popen[bytes]
 _REAP_SECONDS = 5  # a process inside a hung GPU driver cannot die yet, and is not waited for

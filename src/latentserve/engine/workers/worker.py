@@ -23,7 +23,7 @@ from msgspec import msgpack
 from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.errors import LatentserveError, RequestError
 from latentserve.options import EngineOptions
-from latentserve.protocol.control import Call, Report
+from latentserve.protocol.messages import Call, Report
 
 _PR_SET_PDEATHSIG = 1
 
