@@ -17,6 +17,16 @@ def seconds(text: str) -> float:
     return value
 
 
+def strings(text: str) -> list[str]:
+    if not isinstance(values := flags.json_value(text), list) or not all(isinstance(each, str) for each in values):
+        raise argparse.ArgumentTypeError(f'{text!r} must be a JSON list of strings, such as ["*"]')
+    return values
+
+
+def path_prefix(text: str) -> str:
+    return f"/{text.strip('/')}".rstrip("/")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group, defaults = parser.add_argument_group("server"), ServerSettings()
 
@@ -27,16 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("host", "the address to listen on")
     add("port", "0 takes any free port", type=int)
+    add("uds", "listen on this Unix socket instead", metavar="FILE")
+    add("root_path", "the prefix under which a proxy serves the routes", type=path_prefix, metavar="PATH")
     add("served_model_name", "the names that clients use (default: MODEL)", nargs="+", metavar="NAME")
     add("api_key", "keys that clients must send (default: $VLLM_API_KEY)", nargs="+", action="extend", metavar="KEY")
-    add("allowed_origins", 'web origins that may call the API (default: ["*"])', type=flags.json_value, metavar="JSON")
+    for kind in ("origins", "methods", "headers"):
+        add(f"allowed_{kind}", f'the {kind} of calls from web pages (default: ["*"])', type=strings, metavar="JSON")
+    add("allow_credentials", "let web pages send cookies", action=argparse.BooleanOptionalAction)
     add("ssl_keyfile", "serve HTTPS with this private key", metavar="FILE")
     add("ssl_certfile", "serve HTTPS with this certificate", metavar="FILE")
+    add("ssl_ca_certs", "the authorities that sign clients' certificates", metavar="FILE")
+    add("ssl_cert_reqs", "a client's certificate is 0 not asked for, 1 optional, 2 needed", type=int, choices=range(3))
     add("max_num_queued_reqs", "sequences held beyond --max-num-seqs, before a 429", type=flags.integer, metavar="N")
     add("shutdown_timeout", "how long running requests may go on after SIGTERM", type=seconds, metavar="SECONDS")
     add("engine_timeout", "how long a step may take before the engine counts as hung", type=seconds, metavar="SECONDS")
     add("disable_log_stats", "log no throughput", action="store_true")
     add("disable_uvicorn_access_log", "log no line for each request", action="store_true")
+    add("disable_access_log_for_endpoints", "paths that are logged only when they fail", metavar="PATH,PATH")
     add("uvicorn_log_level", "of the HTTP layer", choices=["debug", "info", "warning", "error", "critical"])
     group.add_argument("--headless", action="store_true", help="implied by a --node-rank above 0, which serves no HTTP")
     flags.add_text_arguments(parser)
@@ -51,11 +68,9 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     settings = ServerSettings(**values)
     if "" in settings.api_key:
         raise ConfigError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
-    origins = settings.allowed_origins
-    if not isinstance(origins, list) or not all(isinstance(origin, str) for origin in origins):
-        raise ConfigError('--allowed-origins must be a JSON list, such as ["https://example.com"].')
-    if settings.ssl_keyfile and not settings.ssl_certfile:
-        raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+    for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"):
+        if getattr(settings, name) and not settings.ssl_certfile:
+            raise ConfigError(f"{flags.flag(name)} needs --ssl-certfile.")
     if settings.engine_timeout < 1 or settings.max_num_queued_reqs < 0:
         raise ConfigError("--engine-timeout must be at least 1, and --max-num-queued-reqs at least 0.")
     return settings

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+LOG_FORMAT, LOG_TIME_FORMAT = "%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S"
 _THRESHOLD = 20_000  # objects: more than the steps in flight hold
 
 
@@ -13,7 +14,7 @@ def show_logs() -> None:
     logger = logging.getLogger("latentserve")
     if not logger.handlers:
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S"))
+        handler.setFormatter(logging.Formatter(LOG_FORMAT, LOG_TIME_FORMAT))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False

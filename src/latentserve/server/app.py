@@ -24,6 +24,7 @@ _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style
 def build_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load scripts from elsewhere.
     app = FastAPI(title="latentserve", version=__version__, docs_url=None, redoc_url=None)
+    app.root_path = service.settings.root_path
     apis = [make(service) for make in APIS]
     for api in apis:
         app.include_router(api.router, dependencies=_key_check(service.settings.api_key, api.key_header))
@@ -38,8 +39,7 @@ def build_app(service: Service) -> FastAPI:
 
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, on_error)
-    origins = service.settings.allowed_origins
-    app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(CORSMiddleware, **service.settings.cors)
     kinds: list[Any] = [(kind, "validation") for api in apis for kind in api.bodies]
     _, bodies = models_json_schema(kinds, ref_template=SCHEMA_REF)
     app.openapi().setdefault("components", {})["schemas"] = bodies["$defs"]  # FastAPI keeps the document it has made

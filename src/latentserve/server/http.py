@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from latentserve.errors import ConfigError, EngineError
+from latentserve.server.access_log import log_config
 from latentserve.server.app import build_app
 from latentserve.server.service import Service
 
@@ -27,12 +28,15 @@ def serve_http(service: Service, listener: socket.socket) -> None:
         build_app(service),
         lifespan="off",
         ws="none",
+        log_config=log_config(settings),
         log_level=settings.uvicorn_log_level,
         access_log=not settings.disable_uvicorn_access_log,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=int(settings.shutdown_timeout + _LAST_WORDS_SECONDS) + 1,
         ssl_keyfile=settings.ssl_keyfile,
         ssl_certfile=settings.ssl_certfile,
+        ssl_ca_certs=settings.ssl_ca_certs,
+        ssl_cert_reqs=settings.ssl_cert_reqs,
     )
     try:
         config.load()
@@ -64,6 +68,9 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        if path := self._service.settings.uds:
+            logger.info("Serving %s at unix:%s", self._service.names[0], path)
+            return
         host, port = (sockets or [])[0].getsockname()[:2]
         url = f"{'https' if self.config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         logger.info("Serving %s at %s", self._service.names[0], url)

@@ -9,6 +9,7 @@ from latentserve.errors import ConfigError
 from latentserve.frontend.inputs import Frontend, ModelText, TextOptions
 from latentserve.options import EngineOptions
 from latentserve.server.settings import ServerSettings
+from latentserve.server.unix_socket import listen_at
 
 
 def serve(options: EngineOptions, text_options: TextOptions, settings: ServerSettings, worker: str = WORKER) -> None:
@@ -29,6 +30,9 @@ def serve(options: EngineOptions, text_options: TextOptions, settings: ServerSet
 
 def _bind(settings: ServerSettings) -> socket.socket:
     """Before the model loads, so that a taken port shows at once. Connections are refused until it is ready."""
+    _allow_many_connections()
+    if settings.uds:
+        return listen_at(settings.uds)
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -37,7 +41,6 @@ def _bind(settings: ServerSettings) -> socket.socket:
         listener.close()
         message = f"Cannot listen on {settings.host}:{settings.port} ({error}). Choose another --host or --port."
         raise ConfigError(message) from None
-    _allow_many_connections()
     return listener
 
 
