@@ -14,7 +14,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +90,10 @@ def tokens(count: int) -> list[int]:
 
 
 class Bench:
-    def __init__(self, engine: str, folder: str, repeats: int, options: dict[str, Any]) -> None:
-        self.is_vllm, self.repeats = engine == "vllm", repeats
+    def __init__(
+        self, engine: str, folder: str, repeats: int, options: dict[str, Any], thresholds: Sequence[int] = ()
+    ) -> None:
+        self.is_vllm, self.repeats, self.options, self.thresholds = engine == "vllm", repeats, options, thresholds
         self.module = importlib.import_module(engine)
         if self.is_vllm:
             # Its server's step size, and the expert kernels that need no download.
@@ -155,8 +157,13 @@ class Bench:
             self.run(histories, [1] * 8)
             seconds = min(self.run([each + tokens(300) for each in histories], [128] * 8) for _ in range(2))
             yield name, "output_tokens_per_s", 8 * 128 / seconds
-        else:
+        elif not self.thresholds:
             yield from self.arrivals()
+        else:
+            for threshold in self.thresholds:
+                self.set_threshold(threshold)
+                yield from ((f"{row}@{threshold}", unit, value) for row, unit, value in self.arrivals())
+            self.set_threshold(self.options.get("long_prefill_token_threshold"))
 
     def arrivals(self, seconds: float = 15) -> Iterator[tuple[str, str, float]]:
         """Eight requests a second, at random times; every twentieth is a long document. What the short ones feel."""
@@ -181,7 +188,11 @@ class Bench:
         documents = [times[0] - at for (at, prompt, _), times in zip(due, seen, strict=True) if len(prompt) == 20000]
         yield "arrivals-document-first-token", "ms", statistics.mean(documents) * 1e3
 
-    # These two reach below latentserve's public interface: change them with it.
+    # These three reach below latentserve's public interface: change them with it.
+    def set_threshold(self, threshold: int | None) -> None:
+        for replica in self.llm._core.replicas:
+            replica.scheduler.chunks = type(replica.scheduler.chunks)(replica.executor.spec.token_budget, threshold)
+
     def submit(self, index: int, prompt: list[int], new: int) -> object:
         if self.is_vllm:
             params = self.params(new, output_kind=self.module.sampling_params.RequestOutputKind.DELTA)
@@ -209,6 +220,9 @@ def main() -> None:
     parser.add_argument("--quantization")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--options", type=json.loads, default={}, help="keywords for LLM")
+    parser.add_argument(
+        "--thresholds", type=int, nargs="+", default=[], help="run arrivals with each long_prefill_token_threshold"
+    )
     parser.add_argument("--wait-for", type=Path, help="time once this file exists, to start engines side by side")
     args = parser.parse_args()
     os.environ["PYTHONPATH"] = f"{Path(__file__).resolve().parent}:{os.environ.get('PYTHONPATH', '')}"
@@ -231,7 +245,8 @@ def main() -> None:
 
     options = args.options | ({"quantization": args.quantization} if args.quantization else {})
     started = time.perf_counter()
-    bench = Bench(args.engine, model_folder(args.model, args.layers, args.rank_of), args.repeats, options)
+    folder = model_folder(args.model, args.layers, args.rank_of)
+    bench = Bench(args.engine, folder, args.repeats, options, args.thresholds)
     seconds = time.perf_counter() - started
     if bench.is_vllm:
         bench.llm.collective_rpc("redraw")

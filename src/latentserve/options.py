@@ -14,11 +14,13 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "dtype": ("auto", "bfloat16", "float32", "float"),
     "quantization": (None, "fp8", "compressed-tensors"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "int8"),
+    "scheduling_policy": ("fcfs", "priority"),
 }
 _MINIMA = {
     "max_model_len": 2,
     "max_num_seqs": 1,
     "max_num_batched_tokens": 1,
+    "long_prefill_token_threshold": 0,
     "num_gpu_blocks_override": 1,
     "snapshot_memory_gb": 0,
     "max_logprobs": 0,
@@ -105,6 +107,10 @@ class EngineOptions:
     max_model_len: int | None = _option(None, "the most tokens in a sequence (default: the model's, or what fits)")
     max_num_seqs: int = _option(256, "the most sequences that run at once")
     max_num_batched_tokens: int | None = _option(None, "the most tokens in a step (default: 8192, or 512 on a CPU)")
+    long_prefill_token_threshold: int | None = _option(
+        None, "the most tokens of a prompt in a step while others decode (default: 3072, or half a step; 0: no limit)"
+    )
+    scheduling_policy: str = _option("fcfs", "fcfs, or priority to serve requests with a lower priority value first")
     gpu_memory_utilization: float = _option(0.92, "the share of the GPU's memory to use")
     num_gpu_blocks_override: int | None = _option(None, "the number of cache pages, instead of what memory allows")
     enable_prefix_caching: bool = _option(True, "reuse the cache of earlier prompts that began alike")

@@ -40,9 +40,24 @@ def first(results):
 def test_arguments_of_vllm_pass_only_if_they_ask_for_nothing(llm):
     assert first(llm.generate("a", GREEDY, lora_request=None)) == first(llm.generate("a", GREEDY))
     assert llm.chat(HELLO, GREEDY, chat_template_content_format="auto", tokenization_kwargs=None)
-    for name, value in (("lora_request", object()), ("priority", [1]), ("use_tdqm", None)):
+    for name, value in (("lora_request", object()), ("use_tdqm", None)):
         with pytest.raises(ValueError, match=f"{name} is not supported"):
             llm.generate("a", GREEDY, **{name: value})
+
+
+def test_priorities_order_the_prompts_only_under_their_policy(llm, folder, monkeypatch):
+    assert llm.generate("a", GREEDY, priority=[0])
+    with pytest.raises(ValueError, match="--scheduling-policy priority"):
+        llm.generate("a", GREEDY, priority=[1])
+    with LLM(folder, **TINY | {"max_num_seqs": 1, "scheduling_policy": "priority"}) as ordered:
+        begun, forward = [], ordered._core.executor.forward
+        monkeypatch.setattr(ordered._core.executor, "forward", lambda plan: (begun.append(plan.work[0]), forward(plan)))
+        results = ordered.generate([[5], [6], [7]], GREEDY, priority=[3, 0, -2])
+        assert [work.token_ids for work in begun if not work.start] == [[7], [6], [5]]
+        assert [result.prompt_token_ids for result in results] == [[5], [6], [7]]
+        for bad in (1, [1, 2], [0.5], [2**63]):
+            with pytest.raises(ValueError, match="priority must be"):
+                ordered.generate("a", GREEDY, priority=bad)
 
 
 def test_every_form_of_prompt_gives_the_same_result(llm):

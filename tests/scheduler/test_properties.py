@@ -73,19 +73,27 @@ def expected_output(request):
     budget=st.integers(1, 30),
     flight=st.sampled_from([(1, False), (2, True), (3, False)]),
     caching=st.booleans(),
+    threshold=st.none() | st.integers(0, 12),
 )
-def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshots, budget, flight, caching):
+def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshots, budget, flight, caching, threshold):
     rng, (depth, overlap_scheduling), stateful = random.Random(seed), flight, snapshots is not None
-    capacity = Capacity(PAGE, pages, slots, snapshots or 0, stateful)
-    scheduler = Scheduler(capacity, budget, overlap_scheduling, EngineOptions(enable_prefix_caching=caching))
+    capacity, stages = Capacity(PAGE, pages, slots, snapshots or 0, stateful), 1 if overlap_scheduling else depth
+    options = EngineOptions(
+        enable_prefix_caching=caching, long_prefill_token_threshold=threshold, pipeline_parallel_size=stages
+    )
+    scheduler = Scheduler(capacity, budget, overlap_scheduling, options)
     cache, device, in_flight = scheduler.cache, Device(stateful), deque()
     stems = [rng.choices(range(7), k=16) for _ in range(2)]
+    groups = [
+        {"group": group, "priority": rng.randint(-1, 1), "interactive": rng.random() < 0.8} for group in range(-6, 0)
+    ]
     requests = [
         CoreRequest(
             id,
             rng.choice(stems)[: rng.randint(0, 13)] + rng.choices(range(7), k=rng.randint(1, 3)),
             rng.randint(1, 8),
             Sampling(stop_ids=rng.choice([(), (STOP,)])),
+            **rng.choice(groups),
         )
         for id in range(12)
     ]
@@ -110,6 +118,7 @@ def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshot
             break
     assert outputs == {id: expected_output(requests[id]) for id in outputs}
     assert (len(scheduler), cache.usage) == (0, 0)
+    assert cached_tokens(scheduler, device, [9] * (pages * PAGE - 1)) == 0  # no page is still promised
 
 
 def cached_tokens(scheduler, device, prompt, salt=None):

@@ -29,6 +29,8 @@ class GenerationRequest:
     continuous_usage: bool = False  # `Usage` in every read, not only the first and the last
     add_special_tokens: bool = True  # to raw texts
     prompt_only: bool = False  # the core always samples one token, which is then not reported
+    priority: int = 0  # the lower, the earlier
+    interactive: bool = True  # whether someone waits for it. If not, throughput alone counts.
 
 
 @dataclass(frozen=True)

@@ -84,11 +84,13 @@ class Frontend:
         self.info = info
         self._max_logprobs = min(options.max_logprobs, info.vocab_size)
         self._stop_ids = [token for token in text.stop_ids if 0 <= token < info.vocab_size]
+        self._has_priorities = options.scheduling_policy == "priority"
         self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
 
     def generation(self, request: GenerationRequest) -> Generation:
         """Checked and ready to run. Blocks for as long as tokenising takes."""
+        priority = self._priority(request.priority)
         sources = request.source if isinstance(request.source, list) else [self._chat_prompt(request.source, request)]
         prompts = []
         for source in sources:  # the first that is too long spares the tokenising of the rest
@@ -96,6 +98,9 @@ class Frontend:
             prompts.append(source if made else self.prompt(source, request.cache_salt, request.add_special_tokens))
             self._room_after(prompts[-1], request.params.max_tokens, request.max_tokens_field)
         choices = [choice for prompt in prompts for choice in self.choices(prompt, request.params)]
+        group = min((choice.request.id for choice in choices), default=None)
+        for choice in choices:
+            choice.request = replace(choice.request, priority=priority, group=group, interactive=request.interactive)
         return Generation(request, choices, self.text.tokenizer)
 
     def prompt(self, source: Any, cache_salt: str | None = None, add_special_tokens: bool = True) -> Prompt:
@@ -144,6 +149,13 @@ class Frontend:
         constraint, limit = request.params.structured_outputs, self.info.max_model_len
         chat = self.text.chat.prepare(replace(conversation, structured_outputs=constraint, max_length=limit))
         return Prompt(chat.token_ids, chat.text, request.cache_salt, chat)
+
+    def _priority(self, priority: int) -> int:
+        if not is_integer(priority) or not -(2**63) <= priority < 2**63:
+            raise RequestError(f"priority must be a 64-bit integer, not {priority!r:.40}.", "priority")
+        if priority and not self._has_priorities:
+            raise RequestError("priority needs --scheduling-policy priority. Set that, or leave it out.", "priority")
+        return int(priority)
 
     def _room_after(self, prompt: Prompt, max_tokens: int | None = None, field: str | None = None) -> int:
         """How many tokens can follow the prompt: at least one."""

@@ -26,7 +26,7 @@ UNNEEDED = {
     "tokenizer_mode": "the tokenizer and the chat format follow from the model",
 }
 # Arguments of vLLM's `generate` and `chat`, which evaluation harnesses pass even when they do not use them.
-_UNUSED_ARGUMENTS = dict.fromkeys(("lora_request", "priority", "tokenization_kwargs", "mm_processor_kwargs"))
+_UNUSED_ARGUMENTS = dict.fromkeys(("lora_request", "tokenization_kwargs", "mm_processor_kwargs"))
 _UNUSED_ARGUMENTS |= {"chat_template_content_format": "auto"}
 
 

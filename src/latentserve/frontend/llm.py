@@ -58,6 +58,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
         **unused: Any,
     ) -> list[RequestOutput]:
         """One result a prompt, in order. If any prompt or parameter is bad, nothing runs."""
@@ -66,7 +67,7 @@ class LLM:
         sources: list[Any] = [prompts] if alone else list(prompts)
         if sources and isinstance(sources[0], int):
             sources = [sources]
-        return self._run([[self._prompt(source)] for source in sources], sampling_params, use_tqdm)
+        return self._run([[self._prompt(source)] for source in sources], sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -127,9 +128,17 @@ class LLM:
             return Prompt(token_ids, source.get("prompt"), source.get("cache_salt"))
         return self._frontend.prompt(source.get("prompt", ""), source.get("cache_salt"))
 
-    def _run(self, sources: list[Any], sampling_params: Params, use_tqdm: bool) -> list[RequestOutput]:
-        requests = map(GenerationRequest, sources, self._params_for(len(sources), sampling_params))
-        generations = [self._frontend.generation(request) for request in requests]
+    def _run(
+        self, sources: list[Any], sampling_params: Params, use_tqdm: bool, priorities: Sequence[int] | None = None
+    ) -> list[RequestOutput]:
+        priorities = [0] * len(sources) if priorities is None else priorities
+        if not isinstance(priorities, list | tuple) or len(priorities) != len(sources):
+            raise RequestError(f"priority must be a list with an integer for each of the {len(sources)} prompts.")
+        requests = zip(sources, self._params_for(len(sources), sampling_params), priorities, strict=True)
+        generations = [
+            self._frontend.generation(GenerationRequest(source, params, priority=priority, interactive=False))
+            for source, params, priority in requests
+        ]
         running = {choice.request.id: (each, i) for each in generations for i, choice in enumerate(each.choices)}
         with (
             self._open_engine(),

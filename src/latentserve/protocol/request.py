@@ -39,6 +39,9 @@ class CoreRequest:
     sampling: Sampling = Sampling()
     cache_salt: str | None = None
     grammar: str | None = None  # from `text.grammar`
+    priority: int = 0  # the lower, the earlier; the same for a whole group
+    group: int | None = None  # for the choices of one request: the id of the first
+    interactive: bool = True  # whether someone waits for it. If not, throughput alone counts.
 
 
 @dataclass(slots=True)

@@ -1,10 +1,11 @@
 """Which tokens run next.
 
 There are no prefill and decode phases: under one token budget, each sequence's computed length catches up with its
-length. Sequences run in the order of their admission and the last is preempted, so the first always finishes.
+length. A step takes the decodes, then the prompts that have begun, then those that wait. The most senior running
+sequence is never preempted, so it always finishes.
 """
 
-from collections import OrderedDict
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,10 +13,16 @@ from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineStats
 from latentserve.protocol.request import CoreRequest, Update
 from latentserve.protocol.step import LAST_SAMPLED, Admission, Capacity, Plan, StepResult, Work
+from latentserve.scheduler.chunks import ChunkPolicy
 from latentserve.scheduler.drafts import DraftPolicy
 from latentserve.scheduler.kv.manager import KVCacheManager
 from latentserve.scheduler.kv.tiers import HostTier
+from latentserve.scheduler.queue import WaitingQueue
 from latentserve.scheduler.sequence import Sequence
+
+LOOK_AHEAD = 32  # how many requests in the queue a step considers, if those before them cannot start
+# Trying a prompt walks its cached prefix. So one that has others ahead of it sits out a step for each so many tokens.
+_TOKENS_PER_RETRY = 2048
 
 
 class Step(NamedTuple):
@@ -23,24 +30,16 @@ class Step(NamedTuple):
     sequences: list[Sequence]  # one for each of `plan.work`
 
 
-class FcfsQueue:
-    """The order in which waiting sequences are admitted: first come, first served."""
+class _Sizes(dict[Sequence, int]):
+    """How many tokens each sequence has in the step being planned, and what is left of the step."""
 
-    def __init__(self) -> None:
-        self._sequences: OrderedDict[int, Sequence] = OrderedDict()
+    def __init__(self, budget: int, most_sequences: int) -> None:
+        self.budget, self._most_sequences = budget, most_sequences
+        self.long: list[Sequence] = []  # the long prompts among them
 
-    def __len__(self) -> int:
-        return len(self._sequences)
-
-    def add(self, sequence: Sequence, preempted: bool = False) -> None:
-        self._sequences[sequence.request.id] = sequence
-        self._sequences.move_to_end(sequence.request.id, last=not preempted)
-
-    def peek(self) -> Sequence:
-        return next(iter(self._sequences.values()))
-
-    def remove(self, id: int) -> Sequence | None:
-        return self._sequences.pop(id, None)
+    @property
+    def is_full(self) -> bool:
+        return not self.budget or len(self) == self._most_sequences
 
 
 class Scheduler:
@@ -49,11 +48,13 @@ class Scheduler:
         tiers = [HostTier(capacity)] if capacity.host_pages else []
         self.cache = KVCacheManager(capacity, options.enable_prefix_caching, tiers)
         self._drafts = DraftPolicy(options.speculation, self.cache) if options.speculation else None
-        self._waiting = FcfsQueue()
+        self.chunks = ChunkPolicy(token_budget, options.long_prefill_token_threshold)
+        self._waiting = WaitingQueue(capacity.slots)
         self._running: dict[int, Sequence] = {}  # in the order of admission
         self._token_budget, self._overlap_scheduling = token_budget, overlap_scheduling
         self._stages = options.pipeline_parallel_size
         self._counts = EngineStats()
+        self._arrivals, self._steps = itertools.count(), 0
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -79,15 +80,20 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         step, preemptions = Step(Plan([]), []), self._counts.preemptions
+        self._steps += 1
         # The sequences are spread over as many steps as a pipeline has stages, so that each has one to work on.
-        most = -(-min(len(self), self.cache.slots) // self._stages)
-        budget = self._continue_running(step, self._token_budget, most)
+        sizes = _Sizes(self._token_budget, -(-min(len(self), self.cache.slots) // self._stages))
+        self._continue_running(sizes)
         if self._counts.preemptions == preemptions:
-            budget = self._admit_waiting(step, budget, most)
-        if not step.sequences:
+            self._admit_waiting(step, sizes)
+        if not sizes:
             return None
+        if sizes.long:
+            self._grow_long_prompts(sizes)
+        for sequence, size in sizes.items():
+            self._add_work(step, sequence, sequence.computed + size)
         if self._drafts:
-            self._drafts.extend_step(zip(step.plan.work, step.sequences, strict=True), budget, len(self._running))
+            self._drafts.extend_step(zip(step.plan.work, sizes, strict=True), sizes.budget, len(self._running))
         for sequence in step.sequences:
             assert sequence.lease is not None
             self.cache.commit(sequence.lease, sequence.computed)
@@ -125,49 +131,99 @@ class Scheduler:
         return replace(self._counts, running=running, waiting=waiting, cache_usage=self.cache.usage)
 
     def _new_sequence(self, request: CoreRequest) -> Sequence:
-        return Sequence(request, self.cache.page_size, self._drafts.lookahead if self._drafts else 0)
+        lookahead = self._drafts.lookahead if self._drafts else 0
+        return Sequence(request, self.cache.page_size, lookahead, next(self._arrivals))
 
-    def _continue_running(self, step: Step, budget: int, most: int) -> int:
-        """Returns what is left of the token budget, as `_admit_waiting` does."""
+    def _continue_running(self, sizes: _Sizes) -> None:
+        prompts = []
         for sequence in list(self._running.values()):
-            # Without a lease it, and so every later one, has just been preempted.
-            if not budget or len(step.sequences) == most or sequence.lease is None:
-                break
-            if sequence.pending and (not self._overlap_scheduling or sequence.length >= sequence.max_length):
+            length = sequence.length
+            if sequence.pending and (not self._overlap_scheduling or length >= sequence.max_length):
                 continue
-            end = self._chunk_end(sequence, budget)
-            while sequence.lease and not self.cache.reserve(sequence.lease, end):
-                self._preempt_last()
-            if sequence.lease:
-                budget -= self._add_work(step, sequence, end)
-        return budget
+            if length - sequence.computed > 1:
+                prompts.append(sequence)
+            else:
+                self._take(sizes, sequence, 1)
+        for sequence in prompts:
+            self._take_chunk(sizes, sequence)
 
-    def _admit_waiting(self, step: Step, budget: int, most: int) -> int:
-        while budget and self._waiting and len(step.sequences) < most:
-            sequence = self._waiting.peek()
-            lease = None if sequence.pending else self.cache.admit(sequence.keys, sequence.reusable)
-            if lease is None:
+    def _admit_waiting(self, step: Step, sizes: _Sizes) -> None:
+        index = 0
+        while index < LOOK_AHEAD and not sizes.is_full and self.cache.can_admit:
+            if (sequence := self._waiting.peek(index)) is None:
                 break
-            request = sequence.request
-            self._waiting.remove(request.id)
-            self._running[request.id] = sequence
-            sequence.lease, sequence.computed = lease, lease.cached_len
-            if sequence.cached_len is None:
-                sequence.cached_len = lease.cached_len
-                self._counts.prefix_queried_tokens += len(request.prompt)
-                self._counts.prefix_hit_tokens += lease.cached_len
-            history = list(sequence.tokens) if request.sampling.has_penalties else []
-            step.plan.admissions.append(Admission(lease.slot, request.sampling, len(request.prompt), history))
-            end = self._chunk_end(sequence, budget)
-            self.cache.reserve(lease, end)  # `admit` has made sure of the room
-            budget -= self._add_work(step, sequence, end)
-        return budget
+            if not index or sequence.next_try <= self._steps:
+                if self._admit(step, sizes, sequence):
+                    continue
+                sequence.next_try = self._steps + len(sequence.tokens) // _TOKENS_PER_RETRY
+            if not index and not (self._waiting.peek(1) and self._may_be_passed(sequence)):
+                break
+            index += 1
 
-    def _chunk_end(self, sequence: Sequence, budget: int) -> int:
+    def _admit(self, step: Step, sizes: _Sizes, sequence: Sequence) -> bool:
+        request, keys, reusable = sequence.request, sequence.keys, sequence.reusable
+        crowded = len(sizes.long) >= self.chunks.most_long
+        if sequence.pending or (crowded and self.chunks.is_long(sequence, self.cache.cached_len(keys, reusable))):
+            return False
+        if (lease := self.cache.admit(keys, reusable)) is None:
+            return False
+        self._waiting.remove(request.id, admitted=True)
+        self._running[request.id] = sequence
+        sequence.lease, sequence.computed = lease, lease.cached_len
+        if sequence.cached_len is None:
+            sequence.cached_len = lease.cached_len
+            self._counts.prefix_queried_tokens += len(request.prompt)
+            self._counts.prefix_hit_tokens += lease.cached_len
+        history = list(sequence.tokens) if request.sampling.has_penalties else []
+        step.plan.admissions.append(Admission(lease.slot, request.sampling, len(request.prompt), history))
+        self._take_chunk(sizes, sequence)  # `admit` has made sure of the room, so this preempts nobody
+        return True
+
+    def _may_be_passed(self, first: Sequence) -> bool:
+        """Until only those that have passed it are in its way. So it loses at most the time that they run."""
+        if not first.request.interactive:
+            return False
+        if not (missing := self.cache.missing_pages(first.keys, first.reusable)):
+            return True
+        juniors = [each.lease for each in self._running.values() if each.lease and each.seniority > first.seniority]
+        return len(juniors) < len(self._running) and sum(map(self.cache.own_pages, juniors)) < missing
+
+    def _take_chunk(self, sizes: _Sizes, sequence: Sequence) -> None:
+        if sequence.lease and not sizes.is_full:
+            size = self._chunk_size(sequence, min(self.chunks.least_tokens(sequence), sizes.budget))
+            if self._take(sizes, sequence, size) and self.chunks.is_long(sequence, sequence.computed):
+                sizes.long.append(sequence)
+
+    def _take(self, sizes: _Sizes, sequence: Sequence, size: int) -> bool:
+        """Put the sequence in the step, unless that is full, or the sequence is preempted to make room."""
+        if sizes.is_full:
+            return False
+        while sequence.lease and not self.cache.reserve(sequence.lease, sequence.computed + size):
+            self._preempt(sizes)
+        if sequence.lease is None:
+            return False
+        sizes[sequence] = size
+        sizes.budget -= size
+        return True
+
+    def _grow_long_prompts(self, sizes: _Sizes) -> None:
+        """Into the rest of the budget, if nobody would feel it. Otherwise, short prompts count against each."""
+        watched = any(each.request.interactive and each not in sizes.long for each in self._running.values())
+        beside = self._token_budget - sizes.budget - sum(sizes[each] for each in sizes.long)
+        for sequence in sorted(sizes.long, key=lambda each: each.seniority):
+            assert sequence.lease is not None
+            most = self.chunks.most_tokens(sequence.computed, beside) if watched else self._token_budget
+            size = self._chunk_size(sequence, min(most, sizes[sequence] + sizes.budget))
+            if size > sizes[sequence] and self.cache.reserve(sequence.lease, sequence.computed + size):
+                sizes.budget -= size - sizes[sequence]
+                sizes[sequence] = size
+
+    def _chunk_size(self, sequence: Sequence, most: int) -> int:
         assert sequence.lease is not None
-        return self.cache.next_stop(sequence.lease, sequence.computed, min(sequence.length, sequence.computed + budget))
+        start = sequence.computed
+        return self.cache.next_stop(sequence.lease, start, min(sequence.length, start + most)) - start
 
-    def _add_work(self, step: Step, sequence: Sequence, end: int) -> int:
+    def _add_work(self, step: Step, sequence: Sequence, end: int) -> None:
         assert sequence.lease is not None
         start = sequence.computed
         token_ids = [LAST_SAMPLED] if sequence.pending else sequence.tokens[start:end]
@@ -177,15 +233,18 @@ class Scheduler:
         step.sequences.append(sequence)
         sequence.computed = end
         sequence.pending += work.samples
-        return end - start
 
-    def _preempt_last(self) -> None:
-        _, sequence = self._running.popitem()
+    def _preempt(self, sizes: _Sizes) -> None:
+        sequence = max(self._running.values(), key=self._waiting.preemption_order)
+        del self._running[sequence.request.id]
+        sizes.budget += sizes.pop(sequence, 0)
+        sizes.long = [each for each in sizes.long if each is not sequence]
         self._release(sequence)
-        self._waiting.add(sequence, preempted=True)
+        self._waiting.add(sequence)
         self._counts.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.lease is not None:
             self.cache.release(sequence.lease)
+            self._waiting.released(sequence)
             sequence.lease = None

@@ -7,8 +7,11 @@ from latentserve.scheduler.kv.prefix import PrefixKeys
 
 
 class Sequence:
-    def __init__(self, request: CoreRequest, page_size: int, lookahead: int) -> None:
-        self.request = request
+    def __init__(self, request: CoreRequest, page_size: int, lookahead: int, arrival: int = 0) -> None:
+        self.request, self.arrival = request, arrival
+        # Where nobody waits, choices keep their order, and so find their prompt still cached.
+        self.group = request.group if request.interactive and request.group is not None else request.id
+        self.next_try = 0  # the step from which it may try again to pass those ahead of it in the queue
         self.tokens = list(request.prompt)
         self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt, lookahead)
         self.lease: Lease | None = None
@@ -22,6 +25,10 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending
+
+    @property
+    def seniority(self) -> tuple[int, int]:
+        return self.request.priority, self.arrival
 
     @property
     def max_length(self) -> int:

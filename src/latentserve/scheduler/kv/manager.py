@@ -27,6 +27,8 @@ class Lease:
     snapshot_stops: list[int]  # lengths at which a snapshot is still to be taken, descending
     pages: list[int] = field(default_factory=list)
     published: int = 0  # leading pages that have been offered to the prefix cache
+    promised: int = 0  # pages that its prompt has yet to take
+    upcoming: set[bytes] = field(default_factory=set)  # keys of the prompt's pages that it has yet to publish
 
 
 class KVCacheManager:
@@ -39,9 +41,10 @@ class KVCacheManager:
         snapshot_ids = range(capacity.slots, capacity.slots + capacity.snapshots)
         self._snapshots = SnapshotPool(snapshot_ids, [tier.snapshots.stash for tier in tiers])
         self._free_slots = list(reversed(range(capacity.slots)))
+        self._promised = 0  # over all leases
+        self._upcoming: set[bytes] = set()  # likewise; no key is in two
         # Of the step being planned:
         self._orders = CacheOrders()
-        self._upcoming: set[bytes] = set()  # keys of the prompt pages that it will fill
         self._fetching: list[int] = []  # pages of a prefix that a tier is completing, held until the step is closed
         self._has_work = False
 
@@ -49,19 +52,37 @@ class KVCacheManager:
     def usage(self) -> float:
         return 1 - self._pages.free / self._pages.size
 
+    @property
+    def can_admit(self) -> bool:
+        """Not once the step fetches a prefix in the background: those pages are published before they have arrived."""
+        return bool(self._free_slots) and not (self._fetching and not any(tier.needed_now for tier in self._tiers))
+
+    def missing_pages(self, keys: PrefixKeys, reusable: int) -> int:
+        """How many more pages must come free before the sequence fits."""
+        matched = self._match(keys, reusable)
+        return 0 if matched is None else self._missing(keys, matched[: self._last_snapshot(keys, len(matched))])
+
+    def own_pages(self, lease: Lease) -> int:
+        """Those that it holds or was promised, beyond its prefix hit."""
+        return len(lease.pages) + lease.promised - lease.cached_len // self.page_size
+
     def cached_len(self, keys: PrefixKeys, reusable: int) -> int:
         """The tokens that `admit` would find on the device."""
         return self._last_snapshot(keys, len(self._match(keys, reusable) or ())) * self.page_size
 
     def admit(self, keys: PrefixKeys, reusable: int) -> Lease | None:
-        """A slot and the longest cached prefix within `reusable` tokens; None if the sequence must wait."""
-        if not self._free_slots or not all(self._fetch_prefix(tier, keys, reusable) for tier in self._tiers):
+        """A slot and the longest cached prefix within `reusable` tokens; None if the sequence must wait.
+
+        All of a prompt must fit, or it would only be preempted halfway. Its pages are promised: no later admission
+        counts on them.
+        """
+        if not self.can_admit or not all(self._fetch_prefix(tier, keys, reusable) for tier in self._tiers):
             return None
         matched = self._match(keys, reusable)
         if matched is None:
             return None
         hit = matched[: self._last_snapshot(keys, len(matched))]
-        if not self._fits(keys, hit):
+        if self._missing(keys, hit):
             return None
         stops = self._snapshot_stops(len(hit) * self.page_size, len(matched) * self.page_size, len(keys.tokens))
         lease = Lease(keys, self._free_slots.pop(), len(hit) * self.page_size, stops, published=len(hit))
@@ -70,6 +91,11 @@ class KVCacheManager:
             self._append(lease, page)
         if hit and self._has_slot_state:
             self._orders.restores.append((self._snapshots.use(keys[len(hit) - 1]), lease.slot))
+        lease.promised = self._pages_for(len(keys.tokens)) - len(hit)
+        self._promised += lease.promised
+        if self._prefix_caching:
+            lease.upcoming = {keys[index] for index in self._unpublished(lease, len(keys.tokens))} - self._upcoming
+            self._upcoming |= lease.upcoming
         return lease
 
     def next_stop(self, lease: Lease, start: int, end: int) -> int:
@@ -88,8 +114,9 @@ class KVCacheManager:
         self._has_work = True
         for _ in range(missing):
             self._append(lease, self._pages.allocate())
-        if self._prefix_caching:
-            self._upcoming.update(lease.keys[index] for index in self._unpublished(lease, length))
+            if lease.promised:
+                lease.promised -= 1
+                self._promised -= 1
         return True
 
     def commit(self, lease: Lease, length: int) -> None:
@@ -97,7 +124,10 @@ class KVCacheManager:
         if not self._prefix_caching:
             return
         for index in self._unpublished(lease, length):
-            self._pages.publish(lease.pages[index], lease.keys[index])
+            self._pages.publish(lease.pages[index], key := lease.keys[index])
+            if key in lease.upcoming:
+                lease.upcoming.remove(key)
+                self._upcoming.remove(key)
             lease.published += 1
         while lease.snapshot_stops and lease.snapshot_stops[-1] <= length:
             stop = lease.snapshot_stops.pop()
@@ -113,6 +143,8 @@ class KVCacheManager:
         for page in reversed(lease.pages):  # the end of a prefix is evicted before its beginning
             self._pages.release(page)
         self._free_slots.append(lease.slot)
+        self._promised -= lease.promised
+        self._upcoming -= lease.upcoming
 
     def take_orders(self) -> CacheOrders:
         """Closes the step being planned."""
@@ -122,7 +154,6 @@ class KVCacheManager:
         while self._fetching:
             self._pages.release(self._fetching.pop())
         self._has_work = False
-        self._upcoming.clear()
         self._snapshots.unwritten.clear()
         return orders
 
@@ -146,7 +177,7 @@ class KVCacheManager:
         if not missing and snapshot is None:
             return True
         present = [page for page in map(self._pages.find, prefix) if page is not None]
-        if tier.needed_now or not self._fits(keys, present):
+        if tier.needed_now or self._missing(keys, present):
             return False
         for page in present:
             self._pages.hold(page)
@@ -166,7 +197,7 @@ class KVCacheManager:
         return now
 
     def _match(self, keys: PrefixKeys, reusable: int) -> list[int] | None:
-        """The cached pages; None if this very step fills the next one, which is worth waiting a step for."""
+        """The cached pages; None if a running prompt is about to fill the next one, which is worth waiting for."""
         pages: list[int] = []
         for index in range(reusable // self.page_size if self._prefix_caching else 0):
             page = self._pages.find(keys[index])
@@ -175,9 +206,9 @@ class KVCacheManager:
             pages.append(page)
         return pages
 
-    def _fits(self, keys: PrefixKeys, hit: list[int]) -> bool:
-        """All of a prompt must fit, or admitting it would only preempt it again halfway."""
-        return self._pages_for(len(keys.tokens)) - sum(map(self._pages.is_held, hit)) <= self._pages.free
+    def _missing(self, keys: PrefixKeys, hit: list[int]) -> int:
+        needed = self._pages_for(len(keys.tokens)) - sum(map(self._pages.is_held, hit))
+        return max(0, needed + self._promised - self._pages.free)
 
     def _last_snapshot(self, keys: PrefixKeys, pages: int, in_tier: Container[bytes] = ()) -> int:
         """How many of the pages can be reused: with slot state, only those up to a snapshot."""

@@ -36,7 +36,7 @@ _UNSUPPORTED = {
     "Use logprobs.": "logprob_token_ids return_flat_raw_output_top_logprobs sampling_logprobs_mode",
     "Send token ids as the prompt of /v1/completions.": "input_ids",
     "Reasoning always has its own field.": "separate_reasoning",
-    "Leave it out.": "length_penalty verbosity moderation web_search_options documents prompt_embeds priority task "
+    "Leave it out.": "length_penalty verbosity moderation web_search_options documents prompt_embeds task "
     "mm_processor_kwargs logits_processors custom_logit_processor custom_params vllm_xargs watermark lora_path "
     "kv_transfer_params ec_transfer_params session_params return_hidden_states return_routed_experts "
     "return_token_offsets return_prompt_text return_assistant_tokens_mask return_meta_info return_sampling_mask "
@@ -112,6 +112,7 @@ class GenerationBody(OpenAIBody):
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     request_id: str | None = Field(None, max_length=256)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -124,7 +125,8 @@ class GenerationBody(OpenAIBody):
         given |= {"stop": None if self.stop == "" else self.stop, "structured_outputs": self.constraint(), **resolved}
         values = {"max_tokens": None, **defaults, **{name: value for name, value in given.items() if value is not None}}
         continuous = bool(self.stream_options and self.stream_options.continuous_usage_stats)
-        return GenerationRequest(source, SamplingParams(**values), self.stream, self.cache_salt, field, continuous)
+        params, priority = SamplingParams(**values), self.priority or 0
+        return GenerationRequest(source, params, self.stream, self.cache_salt, field, continuous, priority=priority)
 
     def constraint(self) -> StructuredOutputsParams | None:
         form = self.response_format or ResponseFormat(type="text")
