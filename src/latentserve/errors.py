@@ -13,6 +13,14 @@ class RequestError(LatentserveError, ValueError):
         self.param = param
 
 
+class ContextError(RequestError):
+    """The prompt does not fit the context. Agents shorten it if they are told so in their API's own way."""
+
+    def __init__(self, message: str, param: str | None = None, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message, param)
+        self.overflow = tokens, limit  # of a huge prompt, only the tokens counted so far
+
+
 class ConfigError(LatentserveError, ValueError):
     """An option, a config or a checkpoint keeps the engine from starting."""
 

@@ -156,7 +156,7 @@ def test_with_a_key_every_route_that_does_anything_needs_it(glm_folder):
             for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
                 if server.http.request(method, path, headers=headers).status_code != 401:
                     open_routes.add(path)
-        assert open_routes == {"/health", "/ping", "/version", "/metrics"} and len(paths) == 10
+        assert open_routes == {"/health", "/ping", "/load", "/version", "/metrics"} and len(paths) > 10
         with pytest.raises(openai.AuthenticationError):
             server.complete()
         assert server.client.with_options(api_key="secret").completions.create(model=MODEL, prompt="a").choices

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from latentserve.checkpoint.files import find_folder
-from latentserve.errors import ConfigError, RequestError
+from latentserve.errors import ConfigError, ContextError, RequestError
 from latentserve.frontend.generation import Choice, Generation, GenerationRequest, Prompt
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineInfo
@@ -163,10 +163,12 @@ class Frontend:
         if length == 0:
             raise RequestError("The prompt is empty: give it at least one token.", "prompt")
         if length >= limit:
-            raise RequestError(
+            raise ContextError(
                 f"This model's maximum context length is {limit} tokens. The prompt has {length}, which leaves "
                 "no room for output. Shorten it, or raise max_model_len.",
                 "prompt",
+                length,
+                limit - 1,
             )
         if field is not None and length + (max_tokens or 0) > limit:  # clients match on these words
             raise RequestError(

@@ -11,17 +11,20 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from latentserve.errors import EngineError, RequestError
+from latentserve.server.model_list import models_api
 from latentserve.server.openai.routes import openai_api
+from latentserve.server.request_ids import ID_HEADERS, RequestIds
 from latentserve.server.service import SCHEMA_REF, Service, json_response, to_failure
 from latentserve.version import __version__
 
-APIS = [openai_api]  # an error outside any API's routes has the shape of the first
+APIS = [openai_api, models_api]  # an error outside any API's routes has the shape of the first
 _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service) -> ASGIApp:
     # FastAPI's documentation pages load scripts from elsewhere.
     app = FastAPI(title="latentserve", version=__version__, docs_url=None, redoc_url=None)
     app.root_path = service.settings.root_path
@@ -39,11 +42,11 @@ def build_app(service: Service) -> FastAPI:
 
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, on_error)
-    app.add_middleware(CORSMiddleware, **service.settings.cors)
+    app.add_middleware(CORSMiddleware, expose_headers=ID_HEADERS, **service.settings.cors)
     kinds: list[Any] = [(kind, "validation") for api in apis for kind in api.bodies]
     _, bodies = models_json_schema(kinds, ref_template=SCHEMA_REF)
     app.openapi().setdefault("components", {})["schemas"] = bodies["$defs"]  # FastAPI keeps the document it has made
-    return app
+    return RequestIds(app)  # outside the handler of crashes, whose response needs its id most
 
 
 def _key_check(keys: list[str], key_header: str | None = None) -> list[Any]:
@@ -51,9 +54,10 @@ def _key_check(keys: list[str], key_header: str | None = None) -> list[Any]:
     bearer = HTTPBearer(auto_error=False)
 
     async def check(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
-        text = given.credentials if given else request.headers.get(key_header, "") if key_header else ""
-        offered = text.encode("latin-1")  # the header's own bytes
-        if not any(secrets.compare_digest(offered, key.encode()) for key in keys):
+        # Anthropic's clients send both headers if the environment holds two keys.
+        texts = [given.credentials if given else "", request.headers.get(key_header, "") if key_header else ""]
+        offered = [text.encode("latin-1") for text in texts if text]  # the header's own bytes
+        if not any(secrets.compare_digest(each, key.encode()) for each in offered for key in keys):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
@@ -73,6 +77,10 @@ def _add_operations(app: FastAPI, service: Service) -> None:
     async def health() -> Response:
         service.engine.connection.check()
         return Response()
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": service.engine.num_sequences})
 
     @app.get("/version")
     async def version() -> Response:

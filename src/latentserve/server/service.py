@@ -57,6 +57,7 @@ class Failure(NamedTuple):
     status: int
     message: str
     param: str | None
+    overflow: tuple[int, int] | None = None  # the tokens of a prompt that is too long, and the most that fit
 
 
 class Encoder(Protocol):
@@ -161,9 +162,12 @@ class Service:
             raise RequestError(f"{param}: {first['msg']}.", param) from None
         for name, value in (body.model_extra or {}).items():
             body.check_extra(name, value)
-        if body.model and body.model not in self.names:
-            raise HTTPException(404, f"The model `{body.model:.200}` does not exist. Use `{self.names[0]}`.")
+        self.check_model(body.model)
         return body
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise HTTPException(404, f"The model `{name:.200}` does not exist. Use `{self.names[0]}`.")
 
     def _admit(self, sequences: int) -> None:
         """An idle server takes any request, or one larger than the queue could never run."""
@@ -189,7 +193,7 @@ def to_failure(error: Exception) -> Failure:
             logger.error("A request failed.", exc_info=error)
             status, message = 500, "The server failed on this request. Its log has the details."
     message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return Failure(status, message, getattr(error, "param", None))
+    return Failure(status, message, getattr(error, "param", None), getattr(error, "overflow", None))
 
 
 async def _read_body(request: Request) -> bytes:

@@ -1,38 +1,47 @@
 """The routes, and the handlers of those that generate nothing."""
 
-import time
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from fastapi import Response
+from fastapi import Request, Response
 
 from latentserve.errors import RequestError
+from latentserve.frontend.generation import GenerationRequest
 from latentserve.frontend.inputs import Frontend
 from latentserve.server.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from latentserve.server.openai.encoders import ChatEncoder, CompletionEncoder, error_body
-from latentserve.server.service import Api, Json, Service, json_response
+from latentserve.server.request_ids import request_id
+from latentserve.server.service import Api, Encoder, Json, Service
 
 MAX_TOKENIZED = 1 << 18  # by /tokenize, or twice the context if that is more
 
 
 def openai_api(service: Service) -> Api:
-    api, started = Api(error_body), int(time.time())
-    api.post("/v1/chat/completions", ChatBody, partial(service.generate, ChatBody.to_request, ChatEncoder))
-    api.post("/v1/completions", CompletionBody, partial(service.generate, CompletionBody.to_request, CompletionEncoder))
+    api = Api(error_body)
+    api.post("/v1/chat/completions", ChatBody, partial(_generate, service, ChatEncoder))
+    api.post("/v1/completions", CompletionBody, partial(_generate, service, CompletionEncoder))
     api.post("/tokenize", TokenizeBody, partial(service.answer, _tokenize))
     api.post("/detokenize", DetokenizeBody, partial(service.answer, _detokenize))
-
-    @api.router.get("/v1/models")
-    async def models() -> Response:
-        card = {"object": "model", "created": started, "owned_by": "latentserve", "root": service.model, "parent": None}
-        cards = [{"id": name, **card, "max_model_len": service.frontend.info.max_model_len} for name in service.names]
-        return json_response({"object": "list", "data": cards})
-
     return api
+
+
+def counting_limit(frontend: Frontend) -> int:
+    """Above the context, because clients count a text in order to shorten it."""
+    return max(2 * frontend.info.max_model_len, MAX_TOKENIZED)
+
+
+async def _generate(service: Service, new_encoder: Callable[..., Encoder], kind: Any, request: Request) -> Response:
+    def to_request(body: ChatBody | CompletionBody, sampling_defaults: Json) -> GenerationRequest:
+        body.request_id = body.request_id or request_id(request.scope)  # as in vLLM, it ends the response's `id`
+        return body.to_request(sampling_defaults)
+
+    return await service.generate(to_request, new_encoder, kind, request)
 
 
 def _tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
     tokenizer = frontend.text.need_tokenizer("/tokenize")
-    limit = max(2 * frontend.info.max_model_len, MAX_TOKENIZED)  # clients count a text in order to shorten it
+    limit = counting_limit(frontend)
     if body.messages is not None and body.prompt is None:
         tokens = frontend.text.chat.prepare(body.conversation(body.messages, max_length=limit)).token_ids
     elif body.prompt is not None and body.messages is None:

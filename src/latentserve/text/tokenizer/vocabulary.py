@@ -14,7 +14,7 @@ import tiktoken
 import tokenizers
 
 from latentserve.checkpoint.files import read_json, read_text
-from latentserve.errors import ConfigError, RequestError
+from latentserve.errors import ConfigError, ContextError, RequestError
 from latentserve.text.tokenizer.markers import BREAK, DSML, REPLY_MARKERS, MarkerSet
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -75,10 +75,12 @@ class Tokenizer(ABC):
         for start in range(0, len(text), _SLICE_CHARACTERS):
             count += len(self._encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_FROM_A_CUT
             if count > limit:
-                raise RequestError(
+                raise ContextError(
                     f"The prompt has more than {limit} tokens, so it exceeds this model's maximum context length. "
                     "Shorten it.",
                     param,
+                    count,
+                    limit,
                 )
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
