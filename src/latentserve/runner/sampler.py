@@ -27,6 +27,10 @@ class Needs(NamedTuple):
     penalised: bool
     truncated: bool
     stops_from: int  # the length from which a stop id may be sampled
+    # Arrays, because a full batch can hold a million of these.
+    stop_ids: np.ndarray
+    biased_ids: np.ndarray
+    biases: np.ndarray
 
 
 class Sampler:
@@ -52,7 +56,9 @@ class Sampler:
             sampling = each.sampling
             truncated = sampling.temperature > 0 and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
             stops_from = each.prompt_length + sampling.min_tokens
-            self._slots[each.slot] = Needs(sampling, sampling.has_penalties, truncated, stops_from)
+            stops, bias = np.array(sampling.stop_ids if sampling.min_tokens else (), np.int64), sampling.logit_bias
+            ids, values = np.fromiter(bias, np.int64, len(bias)), np.fromiter(bias.values(), np.float32, len(bias))
+            self._slots[each.slot] = Needs(sampling, sampling.has_penalties, truncated, stops_from, stops, ids, values)
             if sampling.has_penalties:
                 output = np.array(each.tokens[each.prompt_length :], np.int64)
                 counts = np.bincount(output, minlength=self.state.counts.shape[1])
@@ -90,32 +96,30 @@ class Sampler:
         return penalise(logits, own, self.state._replace(settings=self.state.settings[rows.slots], counts=counts))
 
     def _bias(self, logits: Tensor, needs: list[Needs]) -> None:
-        biases = {
-            row * logits.shape[1] + token: bias
-            for row, slot in enumerate(needs)
-            for token, bias in slot.sampling.logit_bias.items()
-        }
-        if biases:
-            where = to_device(list(biases), self._device, torch.int64)
-            logits.view(-1)[where] += to_device(list(biases.values()), self._device, torch.float32)
+        if rows := [(row, slot) for row, slot in enumerate(needs) if slot.sampling.logit_bias]:
+            where = np.concatenate([row * logits.shape[1] + slot.biased_ids for row, slot in rows])
+            biases = np.concatenate([slot.biases for _, slot in rows])
+            values = to_device(biases, self._device, torch.float32)
+            logits.view(-1)[to_device(where, self._device, torch.int64)] += values
 
     def _hold_back_stops(self, logits: Tensor, rows: SampleRows, needs: list[Needs]) -> None:
         """`min_tokens`. With speculation only the device knows the positions: the host's may be `max_drafts` high."""
         early = [
-            (row, token, slot.stops_from)
+            (row, slot)
             for row, (each, slot) in enumerate(zip(rows.work, needs, strict=True))
-            if slot.sampling.min_tokens
+            if len(slot.stop_ids)
             and each.start + len(each.token_ids) - each.drafts - self._max_drafts < slot.stops_from
-            for token in slot.sampling.stop_ids
         ]
-        if early and self._max_drafts:
-            index, tokens, stops_from = to_device(early, self._device, torch.int64).unbind(1)
-            logits[index, tokens] = logits[index, tokens].masked_fill(
-                rows.positions[index] + 1 < stops_from, -torch.inf
-            )
-        elif early:
-            where = to_device([row * logits.shape[1] + token for row, token, _ in early], self._device, torch.int64)
-            logits.view(-1).index_fill_(0, where, -torch.inf)
+        if not early:
+            return
+        cells = np.concatenate([row * logits.shape[1] + slot.stop_ids for row, slot in early])
+        where, flat = to_device(cells, self._device, torch.int64), logits.view(-1)
+        if self._max_drafts:
+            stops_from = to_device([slot.stops_from for slot in needs], self._device, torch.int64)
+            too_early = (rows.positions + 1 < stops_from)[where // logits.shape[1]]
+            flat[where] = flat[where].masked_fill(too_early, -torch.inf)
+        else:
+            flat.index_fill_(0, where, -torch.inf)
 
     def _constrain(self, logits: Tensor, work: list[Work], masks: Masks) -> None:
         rows = [row for row, each in enumerate(work) if each.slot in masks]
