@@ -6,6 +6,7 @@ A request's `cache_salt` carries its script as JSON: `tokens` to say before the 
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 import time
@@ -53,6 +54,7 @@ class _Sequence:
 
 class ScriptedCore:
     def __init__(self, options):
+        time.sleep(float(os.environ.get("SECONDS_TO_START", 0)))
         vocab_size = json.loads(Path(options.model, "config.json").read_text())["vocab_size"]
         length = options.max_model_len or 4096
         self.info = EngineInfo(options.model, "llama", vocab_size, length, length, 1.0, 1, "cpu", "float32")

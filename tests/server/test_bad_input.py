@@ -7,7 +7,7 @@ import pytest
 import schemathesis
 from schemathesis.checks import not_a_server_error
 
-from latentserve.server.service import MAX_BODY_BYTES
+from latentserve.server.intake import MAX_BODY_BYTES
 from tests.server.harness import ENVIRONMENT, HELLO, MODEL, serving
 
 

@@ -1,18 +1,26 @@
 """Clients that leave or lag, a full queue, signals, and an engine that dies or hangs."""
 
 import asyncio
+import http.client
+import json
 import logging
 import signal
+import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from latentserve.protocol.control import EngineStats
 from latentserve.server.metrics import Metrics
-from tests.server.harness import HELLO, is_gone, serving, wait_for
+from latentserve.server.port import bind, open_port
+from latentserve.server.settings import ServerSettings
+from tests.server.harness import ENVIRONMENT, HELLO, is_gone, serving, wait_for
 
 
 def endless(server, **fields):
@@ -97,6 +105,47 @@ def test_sigterm_finishes_running_requests_up_to_the_limit(glm_folder):
             list(long)
         assert_exit(server, 0)
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("ending", ["sigterm", "engine"])
+def test_an_upload_that_the_end_cuts_short_gets_a_503(glm_folder, ending):
+    with serving(glm_folder, scripted=True) as server, server.send_only("/v1/completions", {}) as connection:
+        assert status_and_body(connection)[0] == 400
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+        server.http.get("/health")  # by its answer, the upload has been seen
+        server.process.terminate() if ending == "sigterm" else server.engine.kill()
+        status, body = status_and_body(connection)
+        assert status == body["error"]["code"] == 503
+        assert_exit(server, 0 if ending == "sigterm" else 1)
+        assert "Traceback" not in server.log
+
+
+def status_and_body(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.status, json.loads(response.read())
+
+
+def test_a_server_that_is_starting_holds_its_port_and_stops_cleanly(glm_folder):
+    with socket.create_server(("127.0.0.1", 0)) as earlier:  # it leaves a closed connection on the port
+        address = earlier.getsockname()
+        with socket.create_connection(address):
+            earlier.accept()[0].close()
+    command = [sys.executable, "-m", "tests.server.scripted", "serve", str(glm_folder), f"--port={address[1]}"]
+    with subprocess.Popen(command, env=ENVIRONMENT | {"SECONDS_TO_START": "600"}, stderr=subprocess.PIPE) as first:
+        try:
+            (engine,) = wait_for(psutil.Process(first.pid).children)
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(address)
+            second = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=60)
+            assert second.returncode == 1 and second.stderr.startswith("latentserve: error: Cannot listen")
+        finally:
+            first.terminate()
+        assert first.wait(30) == 0 and b"Traceback" not in first.stderr.read()
+        wait_for(lambda: is_gone(engine))
+    with bind(ServerSettings(port=address[1])) as listener:
+        open_port(listener)
+        socket.create_connection(address).close()
 
 
 @pytest.mark.parametrize(("fault", "words"), [("kill", "died"), ("suspend", "silent"), ("raise", "out of memory")])

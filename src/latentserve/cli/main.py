@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from latentserve.engine.interpreter import show_logs
+from latentserve.engine.interpreter import exit_on_sigterm, show_logs
 from latentserve.errors import LatentserveError
 from latentserve.version import __version__
 
@@ -41,8 +41,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     show_logs()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if "serve" in arguments[:1]:
+        exit_on_sigterm()  # before its imports
     try:
-        args = parse(sys.argv[1:] if arguments is None else arguments)
+        args = parse(arguments)
         args.run(args)
     except LatentserveError as error:
         sys.exit(f"latentserve: error: {error}")

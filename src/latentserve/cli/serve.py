@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("ssl_ca_certs", "the authorities that sign clients' certificates", metavar="FILE")
     add("ssl_cert_reqs", "a client's certificate is 0 not asked for, 1 optional, 2 needed", type=int, choices=range(3))
     add("max_num_queued_reqs", "sequences held beyond --max-num-seqs, before a 429", type=flags.integer, metavar="N")
+    add("max_reply_logprobs", "log-probabilities that one reply may hold", type=flags.integer, metavar="N")
     add("shutdown_timeout", "how long running requests may go on after SIGTERM", type=seconds, metavar="SECONDS")
     add("engine_timeout", "how long a step may take before the engine counts as hung", type=seconds, metavar="SECONDS")
     add("disable_log_stats", "log no throughput", action="store_true")

@@ -1,7 +1,9 @@
-"""Settings of the Python interpreter that runs the engine: its log format and its cycle collector."""
+"""Settings of the Python interpreter that runs the engine: its log format, its signals and its cycle collector."""
 
 import gc
 import logging
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +20,11 @@ def show_logs() -> None:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
+
+
+def exit_on_sigterm() -> None:
+    """Stopping a service that is still starting is no failure. Raising ends the processes that it has started."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
 from latentserve.engine.interpreter import rare_collections, show_logs
+from latentserve.engine.submission import Submission
 from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.engine.workers.supervisor import Supervisor, Worker, spawn
 from latentserve.engine.workers.worker import Parent
@@ -88,7 +89,7 @@ class EngineProcess:
             raise EngineError(str(self.failure or "The server is shutting down."))
 
     def add(self, requests: list[CoreRequest]) -> None:
-        self._send(*(Call.of("add", request) for request in requests))
+        self._send(Call.of("submit", Submission.of(requests)))
 
     def abort(self, ids: list[int]) -> None:
         self._send(*(Call.of("abort", id) for id in ids))
@@ -162,15 +163,26 @@ def _start_core(options: EngineOptions) -> "EngineCore":
     return start_core(options)
 
 
+class _Door:
+    """The call that the core does not know, because only a request from another process is packed."""
+
+    def __init__(self, core: "EngineCore") -> None:
+        self._core = core
+
+    def submit(self, submission: Submission) -> None:
+        for request in submission.requests():
+            self._core.add(request)
+
+
 def _serve(parent: Parent, start_core: Callable[[EngineOptions], "EngineCore"]) -> None:
     with closing(start_core(parent.options)) as core, rare_collections():
         if not parent.options.skip_tokenizer_init:
             core.prepare_grammars()  # or the first grammar would stall every running request
         gc.freeze()  # a full collection over torch and the model would stall a step
         parent.reply(core.info)
-        stats_due = 0.0
+        stats_due, targets = 0.0, [_Door(core), core]
         while True:
-            parent.obey(core, parent.reply, wait=not core.has_work)
+            parent.obey(targets, parent.reply, wait=not core.has_work)
             report = Report(updates=core.step() if core.has_work else [])
             if (now := time.monotonic()) >= stats_due or not core.has_work:
                 report.stats, stats_due = core.stats(), now + TICK_SECONDS

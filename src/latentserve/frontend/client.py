@@ -1,11 +1,20 @@
 """The requests that a server has in the engine process."""
 
 import time
+from dataclasses import dataclass
 
 from latentserve.engine.process import EngineProcess
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.generation import Choice, Generation
 from latentserve.protocol.request import Update
+
+
+@dataclass
+class TokenLimit:
+    """On the output of all a generation's choices together. Past it, the generation fails."""
+
+    remaining: int
+    error: RequestError
 
 
 class Observer:
@@ -23,19 +32,23 @@ class AsyncEngine:
         process.subscribe(self._take, self.fail_requests)
         self._observer = observer or Observer()
         self._running: dict[int, tuple[Generation, int]] = {}  # by sequence id: its generation and choice
+        self._limits: dict[Generation, TokenLimit] = {}
 
     @property
     def num_sequences(self) -> int:
         return len(self._running)
 
-    def submit(self, generation: Generation) -> None:
+    def submit(self, generation: Generation, limit: TokenLimit | None = None) -> None:
         """The caller aborts the generation when it stops reading, for whatever reason."""
         self.connection.check()
+        if limit is not None:
+            self._limits[generation] = limit
         for index, choice in enumerate(generation.choices):
             self._running[choice.request.id] = generation, index
         self.connection.add([choice.request for choice in generation.choices])
 
     def abort(self, generation: Generation, error: Exception | None = None) -> None:
+        self._limits.pop(generation, None)
         if not generation.unfinished:
             return
         generation.fail(error or RequestError("The request was cancelled."))
@@ -57,6 +70,10 @@ class AsyncEngine:
             choice = generation.choices[index]
             before = len(choice.token_ids)
             try:
+                if self._limits and (limit := self._limits.get(generation)):
+                    limit.remaining -= len(update.token_ids)
+                    if limit.remaining < 0:
+                        raise limit.error
                 generation.advance(index, update)
             except Exception as error:  # the other requests in this report go on
                 self.abort(generation, error)

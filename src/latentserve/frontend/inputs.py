@@ -97,7 +97,9 @@ class Frontend:
             made = isinstance(source, Prompt)
             prompts.append(source if made else self.prompt(source, request.cache_salt, request.add_special_tokens))
             self._room_after(prompts[-1], request.params.max_tokens, request.max_tokens_field)
-        choices = [choice for prompt in prompts for choice in self.choices(prompt, request.params)]
+        choices: list[Choice] = []
+        for prompt in prompts:
+            choices += self.choices(prompt, request.params, choices[0] if choices else None)
         group = min((choice.request.id for choice in choices), default=None)
         for choice in choices:
             choice.request = replace(choice.request, priority=priority, group=group, interactive=request.interactive)
@@ -126,15 +128,20 @@ class Frontend:
         self._check_vocabulary(ids, name)
         return list(ids)
 
-    def choices(self, prompt: Prompt, params: SamplingParams) -> list[Choice]:
-        """One for each of `params.n`. The output is cut where the context ends."""
-        params.check()
+    def choices(self, prompt: Prompt, params: SamplingParams, like: Choice | None = None) -> list[Choice]:
+        """One for each of `params.n`. The output is cut where the context ends.
+
+        `like` is the first choice of an earlier prompt with the same `params`, whose biases and grammar are shared.
+        """
+        if like is None:
+            params.check()
         room = self._room_after(prompt)
         self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
         if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
             raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
         max_tokens = min(int(params.max_tokens or room), room)
-        sampling, grammar = self._sampling(params), self._grammar(prompt, params)
+        sampling = like.request.sampling if like else self._sampling(params)
+        grammar = like.request.grammar if like and like.prompt.chat is prompt.chat else self._grammar(prompt, params)
         keep_markers = prompt.chat is not None or grammar is not None
         choices = []
         for index in range(params.n):

@@ -14,11 +14,13 @@ import uvicorn
 from latentserve.errors import ConfigError, EngineError
 from latentserve.server.access_log import log_config
 from latentserve.server.app import build_app
+from latentserve.server.port import open_port
 from latentserve.server.service import Service
 
 logger = logging.getLogger("latentserve")
 
 _LAST_WORDS_SECONDS = 1.0  # for failed requests to be answered, and for probes to see the failure
+_LAST_UPLOAD_SECONDS = 2.0  # after a signal: a stalled upload must not hold up a restart
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 
 
@@ -44,8 +46,10 @@ def serve_http(service: Service, listener: socket.socket) -> None:
         raise ConfigError(f"Cannot use --ssl-keyfile and --ssl-certfile ({error}). Give PEM files.") from None
     gc.freeze()
     sys.setswitchinterval(0.001)  # how long a thread that renders a huge prompt can keep the event loop waiting
+    open_port(listener)
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(_Server(config, service).run_on(listener))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loop took its handler along, and only the ending is left
 
 
 class _Server(uvicorn.Server):
@@ -87,10 +91,13 @@ class _Server(uvicorn.Server):
         seconds = 0.0 if self.should_exit else self._service.settings.shutdown_timeout
         self.should_exit = True
         error = EngineError("The server is shutting down, and this request did not finish in time. Send it again.")
-        asyncio.get_running_loop().call_later(seconds, self._service.engine.fail_requests, error)
+        loop = asyncio.get_running_loop()
+        loop.call_later(min(seconds, _LAST_UPLOAD_SECONDS), self._service.intake.fail, error, True)
+        loop.call_later(seconds, self._service.fail_requests, error)
 
     async def _exit_on_failure(self) -> None:
         await self._service.engine.connection.failed.wait()
+        self._service.fail_requests(EngineError(str(self._service.engine.connection.failure)))
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         self.config.timeout_graceful_shutdown = 1
         self.should_exit = True

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -20,6 +20,10 @@ from latentserve.frontend.client import AsyncEngine
 from latentserve.frontend.events import Event, Start, Tokens
 from latentserve.frontend.generation import Generation, GenerationRequest
 from latentserve.frontend.inputs import Frontend
+from latentserve.server.documents import MAX_JSON_VALUES, encode_in_pieces, load_json
+from latentserve.server.intake import Intake
+from latentserve.server.lanes import Lanes
+from latentserve.server.limits import check_choices, reply_size, token_limit
 from latentserve.server.metrics import Metrics
 from latentserve.server.settings import ServerSettings
 
@@ -30,11 +34,9 @@ Result = TypeVar("Result")
 Parsed = TypeVar("Parsed", bound="Body")
 
 SCHEMA_REF = "#/components/schemas/{model}"
-MAX_BODY_BYTES = 32 << 20
-MAX_JSON_DEPTH = 128
-MAX_JSON_BRACKETS = 1_000_000
-MAX_TOKENS_IN_PROMPTS = 1 << 24  # over all choices of one request
-_HUGE_BODY_BYTES = 1 << 20
+_PREPARING_THREADS = {16 << 10: 2, 1 << 20: 2}  # by the body's bytes
+_SMALL_REPLY = 4096  # by `reply_size`
+_REPLYING_THREADS = {_SMALL_REPLY: 1, 1 << 16: 1}
 _MAX_INLINE_LOGPROBS = 64  # encoding more than this would hold up other streams
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -104,8 +106,11 @@ class Service:
         self.engine: AsyncEngine = AsyncEngine(process, self.metrics)
         self._capacity = process.options.max_num_seqs + settings.max_num_queued_reqs
         self._preparing = 0
-        self._threads = ThreadPoolExecutor(16, "request")
-        self._huge_threads = ThreadPoolExecutor(2, "huge-request")  # these wait for each other, and for memory's sake
+        self._max_values = max(MAX_JSON_VALUES, 3 * frontend.info.max_model_len)
+        self.intake = Intake()
+        self._preparers = Lanes("prepare", _PREPARING_THREADS)
+        self.repliers = Lanes("reply", _REPLYING_THREADS)
+        self._control = Lanes("control", {})
 
     async def generate(
         self,
@@ -118,9 +123,7 @@ class Service:
 
         def start(body: Parsed) -> tuple[Generation, Encoder]:
             generation = self.frontend.generation(to_request(body, self.frontend.text.sampling_defaults))
-            if sum(len(choice.request.prompt) for choice in generation.choices) > MAX_TOKENS_IN_PROMPTS:
-                message = f"The prompts, times n, have more than {MAX_TOKENS_IN_PROMPTS} tokens. Send fewer at a time."
-                raise RequestError(message, "prompt")
+            check_choices(generation, self.settings.max_reply_logprobs)
             return generation, new_encoder(body, body.model or self.names[0], generation)
 
         arrived = time.monotonic()
@@ -135,27 +138,33 @@ class Service:
         return await self._prepare(request, kind, lambda body: json_response(work(body, self.frontend)))
 
     async def on_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+        """For the control routes, which wait behind no request."""
+        return await self._control.run(0, lambda: function(*arguments))
+
+    def fail_requests(self, error: EngineError) -> None:
+        """Those that run, those on their way in, and all later ones."""
+        self.intake.fail(error)
+        self.engine.fail_requests(error)
 
     def close(self) -> None:
         self.engine.connection.close()
-        for threads in (self._threads, self._huge_threads):
-            threads.shutdown(wait=False, cancel_futures=True)
+        for lanes in (self._preparers, self.repliers, self._control):
+            lanes.close()
 
     async def _prepare(self, request: Request, kind: type[Parsed], work: Callable[[Parsed], Result]) -> Result:
         """Reads the body, then parses it and does `work` on a thread."""
-        raw = await _read_body(request)
-        self._admit(1)
-        self._preparing += 1
-        try:
-            threads = self._huge_threads if len(raw) > _HUGE_BODY_BYTES else self._threads
-            return await asyncio.wrap_future(threads.submit(lambda: work(self._parse(kind, raw))))
-        finally:
-            self._preparing -= 1
+        async with self.intake.body(request) as raw:
+            self._admit(1)
+            self._preparing += 1
+            try:
+                return await self._preparers.run(len(raw), lambda: work(self._parse(kind, raw)))
+            finally:
+                self._preparing -= 1
 
     def _parse(self, kind: type[Parsed], raw: bytes) -> Parsed:
+        fields = load_json(raw, self._max_values)
         try:
-            body = kind.model_validate({name: value for name, value in _load_json(raw).items() if value is not None})
+            body = kind.model_validate({name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             param = ".".join(map(str, first["loc"]))[:200]
@@ -196,39 +205,6 @@ def to_failure(error: Exception) -> Failure:
     return Failure(status, message, getattr(error, "param", None), getattr(error, "overflow", None))
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at a time.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > MAX_BODY_BYTES:
-            raise too_large
-    return b"".join(chunks)
-
-
-def _load_json(raw: bytes) -> dict[str, Any]:
-    # Parsing holds the GIL, and millions of tiny lists would hold it for seconds.
-    if raw.count(b"[") + raw.count(b"{") > MAX_JSON_BRACKETS:
-        raise RequestError(f"The body has more than {MAX_JSON_BRACKETS} opening brackets. Send less at a time.")
-    too_deep = RequestError(f"The body's JSON is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it.")
-    try:
-        document = msgspec.json.decode(raw)
-    except RecursionError:
-        raise too_deep from None
-    except (msgspec.DecodeError, ValueError) as error:
-        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
-    if not isinstance(document, dict):
-        raise RequestError("The body must be a JSON object.")
-    level: list[Any] = [document]
-    for _ in range(MAX_JSON_DEPTH):
-        children = (node.values() if type(node) is dict else node for node in level)
-        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
-            return document
-    raise too_deep
-
-
 class _GenerationResponse(Response):
     """Runs the generation while it is being sent, so that no path leaves sequences running for nobody."""
 
@@ -237,19 +213,26 @@ class _GenerationResponse(Response):
         self._service, self._generation, self._encoder = service, generation, encoder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service.engine.submit(self._generation)
+        limit = token_limit(self._generation, self._service.settings.max_reply_logprobs)
+        self._service.engine.submit(self._generation, limit)
         watcher = asyncio.create_task(self._abort_on_disconnect(receive))
         try:
             if self._generation.request.stream:
                 await self._stream(send)
             else:
                 await self._generation.wait()
-                read, whole = self._generation.read, self._encoder.whole
-                response = await self._service.on_thread(lambda: json_response(whole(read())))
+                size = reply_size(self._generation)
+                response = await self._service.repliers.run(size, lambda: self._whole(size))
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._service.engine.abort(self._generation)
+
+    def _whole(self, size: int) -> Response:
+        content = self._encoder.whole(self._generation.read())
+        if size <= _SMALL_REPLY:
+            return json_response(content)
+        return Response(b"".join(encode_in_pieces(content)), media_type="application/json")
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -265,8 +248,12 @@ class _GenerationResponse(Response):
             while await generation.wait():
                 events = generation.read()
                 counts = [len(each.logprobs) for each in events if isinstance(each, Start | Tokens)] if asked else ()
-                heavy = sum(counts) > _MAX_INLINE_LOGPROBS
-                if data := await self._service.on_thread(encode, events) if heavy else encode(events):
+                if (positions := sum(counts)) > _MAX_INLINE_LOGPROBS:
+                    size = positions * (1 + max(params.logprobs or 0, params.prompt_logprobs or 0))
+                    data = await self._service.repliers.run(size, partial(encode, events))
+                else:
+                    data = encode(events)
+                if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
             last = self._encoder.end(None)
         except Exception as error:

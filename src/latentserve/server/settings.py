@@ -25,6 +25,7 @@ class ServerSettings:
     ssl_ca_certs: str | None = None
     ssl_cert_reqs: int = 0
     max_num_queued_reqs: int = 4096
+    max_reply_logprobs: int = 1 << 20
     shutdown_timeout: float = 30.0
     engine_timeout: float = ENGINE_TIMEOUT
     disable_log_stats: bool = False

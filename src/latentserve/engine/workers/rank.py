@@ -60,7 +60,7 @@ def _serve(parent: Parent) -> None:
     parent.start_thread(reply)
     with rare_collections():
         while True:
-            parent.obey(executor, results.put, wait=True)
+            parent.obey([executor], results.put, wait=True)
 
 
 def main() -> None:

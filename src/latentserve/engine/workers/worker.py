@@ -55,7 +55,7 @@ class Parent:
     def start_thread(self, task: Callable[[], None]) -> None:
         threading.Thread(target=self.run, args=(task,), daemon=True).start()
 
-    def obey(self, target: Any, reply: Callable[[Any], None], wait: bool) -> None:
+    def obey(self, targets: list[Any], reply: Callable[[Any], None], wait: bool) -> None:
         """Runs the calls that have arrived. With `wait`, the first has a tick to do so. "close" ends the process."""
         self._stalled = 0.0
         with suppress(Empty):
@@ -63,7 +63,7 @@ class Parent:
                 for call in self._calls.get(timeout=TICK_SECONDS):
                     if call.name == "close":
                         sys.exit()
-                    result = invoke(target, call)
+                    result = invoke(next((each for each in targets if hasattr(each, call.name)), targets[-1]), call)
                     if call.replies:
                         reply(result)
 

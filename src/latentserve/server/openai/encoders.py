@@ -43,6 +43,7 @@ class _Encoder(ABC, Generic[BodyType]):
         self._with_usage = body.stream_options is not None and body.stream_options.include_usage
         self._continuous_usage = generation.request.continuous_usage
         self._usages: dict[int, Usage] = {}  # the latest of each choice
+        self._tables: Any = None
         response_id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._envelope = {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
         self._head = b"data: " + encode(self._envelope)[:-1] + b","  # of every chunk, encoded once
@@ -52,13 +53,13 @@ class _Encoder(ABC, Generic[BodyType]):
         return {**self._envelope, "choices": choices, "usage": self._usage(list(self._usages.values()))}
 
     def stream(self, events: list[Event]) -> bytes:
-        data = b""
+        data = []
         for index, own in groupby(events, _INDEX):
             for chunk in self._chunks(own):
                 if self._with_usage:
                     chunk["usage"] = self._usage([self._usages[index]]) if self._continuous_usage else None
-                data += self._head + encode(chunk)[1:] + b"\n\n"
-        return data
+                data.append(self._head + encode(chunk)[1:] + b"\n\n")
+        return b"".join(data)
 
     def end(self, failure: Failure | None) -> bytes:
         usage = self._usage(sorted(self._usages.values(), key=_INDEX))
@@ -94,7 +95,9 @@ class _Encoder(ABC, Generic[BodyType]):
         assert isinstance(start, Start)
         if self._body.prompt_logprobs is None:
             return None
-        tables = prompt_logprobs(start.prompt, start.logprobs, self._tokenizer)
+        if start.index % self._body.n:  # a prompt's choices follow each other, and share its tables
+            return self._tables
+        self._tables = tables = prompt_logprobs(start.prompt, start.logprobs, self._tokenizer)
         for table in tables:
             for entry in (table or {}).values():
                 entry.logprob = max(entry.logprob, _LEAST_LOGPROB)

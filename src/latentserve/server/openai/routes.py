@@ -14,7 +14,7 @@ from latentserve.server.openai.encoders import ChatEncoder, CompletionEncoder, e
 from latentserve.server.request_ids import request_id
 from latentserve.server.service import Api, Encoder, Json, Service
 
-MAX_TOKENIZED = 1 << 18  # by /tokenize, or twice the context if that is more
+MAX_TOKENIZED = 1 << 18  # by /tokenize and /detokenize, or twice the context if that is more
 
 
 def openai_api(service: Service) -> Api:
@@ -58,4 +58,7 @@ def _tokenize(body: TokenizeBody, frontend: Frontend) -> Json:
 
 
 def _detokenize(body: DetokenizeBody, frontend: Frontend) -> Json:
+    limit = max(2 * frontend.info.max_model_len, MAX_TOKENIZED)
+    if isinstance(body.tokens, list) and len(body.tokens) > limit:
+        raise RequestError(f"tokens has more than {limit} ids. Send fewer at a time.", "tokens")
     return {"prompt": frontend.text.need_tokenizer("/detokenize").decode(frontend.token_ids(body.tokens, "tokens"))}
