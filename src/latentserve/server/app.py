@@ -11,7 +11,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
 
 from latentserve.errors import EngineError, RequestError
 from latentserve.server.model_list import models_api
@@ -24,7 +23,7 @@ APIS = [openai_api, models_api]  # an error outside any API's routes has the sha
 _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
-def build_app(service: Service) -> ASGIApp:
+def build_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load scripts from elsewhere.
     app = FastAPI(title="latentserve", version=__version__, docs_url=None, redoc_url=None)
     app.root_path = service.settings.root_path
@@ -46,7 +45,8 @@ def build_app(service: Service) -> ASGIApp:
     kinds: list[Any] = [(kind, "validation") for api in apis for kind in api.bodies]
     _, bodies = models_json_schema(kinds, ref_template=SCHEMA_REF)
     app.openapi().setdefault("components", {})["schemas"] = bodies["$defs"]  # FastAPI keeps the document it has made
-    return RequestIds(app)  # outside the handler of crashes, whose response needs its id most
+    app.middleware_stack = RequestIds(app.build_middleware_stack())  # outermost, so that a 500 has its id too
+    return app
 
 
 def _key_check(keys: list[str], key_header: str | None = None) -> list[Any]:
