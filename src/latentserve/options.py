@@ -13,7 +13,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "bfloat16", "float32", "float"),
     "quantization": (None, "fp8", "compressed-tensors"),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "int8"),
+    "kv_cache_dtype": ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla", "int8"),
     "scheduling_policy": ("fcfs", "priority"),
 }
 _MINIMA = {
@@ -22,6 +22,7 @@ _MINIMA = {
     "max_num_batched_tokens": 1,
     "long_prefill_token_threshold": 0,
     "num_gpu_blocks_override": 1,
+    "kv_cache_memory_bytes": 1,
     "snapshot_memory_gb": 0,
     "max_logprobs": 0,
     "seed": 0,
@@ -96,6 +97,10 @@ class EngineOptions:
 
     model: str = _option(DEFAULT_MODEL, "a Hugging Face name or a folder")
     revision: str | None = _option(None, "a branch, tag or commit of the Hugging Face repository")
+    tokenizer: str | None = _option(None, "a name or a folder for the tokenizer and chat template (default: the model)")
+    tokenizer_revision: str | None = _option(
+        None, "the tokenizer's revision (default: the model's, if it is the model's)"
+    )
     download_dir: str | None = _option(None, "where downloads are kept (default: the Hugging Face cache)")
     load_format: str = _option("auto", "auto, safetensors, or dummy for random weights from config.json alone")
     hf_overrides: dict[str, Any] | None = _option(None, "keys that replace those of config.json, as JSON")
@@ -103,7 +108,7 @@ class EngineOptions:
     device: str = _option("auto", "auto, cuda or cpu")
     dtype: str = _option("auto", "auto (bfloat16 on a GPU, float32 on a CPU), bfloat16 or float32")
     quantization: str | None = _option(None, "fp8 quantises an unquantised checkpoint while it loads")
-    kv_cache_dtype: str = _option("auto", "auto (the model's dtype), fp8 or int8")
+    kv_cache_dtype: str = _option("auto", "auto (the model's dtype), bfloat16, fp8 or int8")
     max_model_len: int | None = _option(None, "the most tokens in a sequence (default: the model's, or what fits)")
     max_num_seqs: int = _option(256, "the most sequences that run at once")
     max_num_batched_tokens: int | None = _option(None, "the most tokens in a step (default: 8192, or 512 on a CPU)")
@@ -112,6 +117,7 @@ class EngineOptions:
     )
     scheduling_policy: str = _option("fcfs", "fcfs, or priority to serve requests with a lower priority value first")
     gpu_memory_utilization: float = _option(0.92, "the share of the GPU's memory to use")
+    kv_cache_memory_bytes: int | None = _option(None, "the cache's size on each GPU, instead of what that share leaves")
     num_gpu_blocks_override: int | None = _option(None, "the number of cache pages, instead of what memory allows")
     enable_prefix_caching: bool = _option(True, "reuse the cache of earlier prompts that began alike")
     snapshot_memory_gb: float | None = _option(None, "GiB for prefix snapshots (default: a quarter of the cache)")

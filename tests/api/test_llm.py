@@ -220,7 +220,7 @@ def test_without_a_tokenizer_then_closed(folder):
 def test_an_unknown_option_is_refused_with_a_hint(folder):
     with pytest.raises(ValueError, match="Did you mean max_model_len"):
         LLM(folder, max_model_length=5)
-    with pytest.raises(ValueError, match="no option enable_lora"):
+    with pytest.raises(ValueError, match="enable_lora is not supported"):
         LLM(folder, enable_lora=True)
 
 

@@ -16,7 +16,7 @@ from tests.server.harness import ENVIRONMENT, ROOT, TINY_FLAGS, write_model
 
 
 def run(*arguments, **how):
-    command = [sys.executable, "-m", "latentserve.cli.main", *map(str, arguments)]
+    command = [sys.executable, "-m", "latentserve", *map(str, arguments)]
     return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=120, **how)
 
 
@@ -29,9 +29,7 @@ def test_defaults(monkeypatch):
 
 def test_a_vllm_command_line(monkeypatch):
     notices = []
-    monkeypatch.setattr(
-        "latentserve.frontend.keywords.logger.warning", lambda form, *values: notices.append(form % values)
-    )
+    monkeypatch.setattr("latentserve.frontend.vllm_options.logger.warning", notices.append)
     line = """serve my_model --max_model_len=32K --max-num-batched-tokens 2k --gpu_memory_utilization 0.5
         --no-enable-prefix-caching --enforce-eager --hf-overrides {"a_b":1} --revision=my_branch --trust-remote-code
         --enable-auto-tool-choice --tool-call-parser glm47 --served-model-name a b --api-key k1 --api_key k2"""
@@ -68,7 +66,8 @@ def test_the_docs_list_every_option():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--enable-lora"], "unrecognized"),
+        (["--enable-lora"], "Merge the adapter"),
+        (["--enable-magic"], "unrecognized"),
         (["--hf-overrides", "{"], "not JSON"),
         (["--max-num-seqs", "0"], "max_num_seqs"),
         (["--headless"], "--node-rank"),

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +53,26 @@ def weight_files(folder: Path) -> list[str]:
 
 def find_folder(options: EngineOptions) -> Path:
     """The local folder of the model. A hub model's small files are downloaded first."""
-    folder = Path(options.model).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or options.model.startswith(("/", ".", "~")):
-            raise ConfigError(f"{options.model} is not a folder. Name a model's folder or a Hugging Face model.")
-        folder = _download(options, _SMALL_FILES)
+    folder = _with_small_files(options)
     if not (folder / "config.json").exists():
         raise ConfigError(f"{options.model} has no config.json. Name a model in the Hugging Face layout.")
     return folder
+
+
+def tokenizer_folder(options: EngineOptions, model_folder: Path) -> Path:
+    """Where the tokenizer and the chat template are."""
+    name = options.tokenizer or options.model
+    if name == options.model and options.tokenizer_revision in (None, options.revision):
+        return model_folder
+    return _with_small_files(replace(options, model=name, revision=options.tokenizer_revision))
+
+
+def _with_small_files(options: EngineOptions) -> Path:
+    if (folder := Path(options.model).expanduser()).is_dir():
+        return folder
+    if folder.exists() or options.model.startswith(("/", ".", "~")):
+        raise ConfigError(f"{options.model} is not a folder. Name a model's folder or a Hugging Face model.")
+    return _download(options, _SMALL_FILES)
 
 
 def with_weights(options: EngineOptions, folder: Path) -> Path:
@@ -70,9 +83,15 @@ def with_weights(options: EngineOptions, folder: Path) -> Path:
 def _download(options: EngineOptions, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
+    from latentserve.checkpoint.progress import LateBar
+
     try:
         folder = snapshot_download(
-            options.model, revision=options.revision, cache_dir=options.download_dir, allow_patterns=patterns
+            options.model,
+            revision=options.revision,
+            cache_dir=options.download_dir,
+            allow_patterns=patterns,
+            tqdm_class=LateBar,
         )
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
         reason = str(error).strip().partition("\n")[0] or type(error).__name__

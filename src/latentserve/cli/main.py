@@ -19,24 +19,23 @@ COMMANDS = {
 }
 
 
-def _with_dashes(argument: str) -> str:
-    """vLLM takes --max_model_len for --max-model-len."""
-    name, equals, value = argument.partition("=")
-    return name.replace("_", "-") + equals + value if argument.startswith("--") else argument
-
-
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The result holds only options that latentserve has. vLLM's others are translated, noted or refused here."""
     parser = argparse.ArgumentParser(prog="latentserve", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        command.allow_abbrev = False
         if arguments and arguments[0] == name:
-            module = import_module(f"latentserve.cli.{name}")
+            from latentserve.cli import flags, syntax
+            from latentserve.frontend.vllm_options import translate
+
+            module = import_module(f"latentserve.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args([_with_dashes(argument) for argument in arguments])
+            given = vars(syntax.parse_command(command, arguments[1:]))
+            return argparse.Namespace(**dict.fromkeys(given) | translate(given, flags.flag))
+    return parser.parse_args(arguments)  # prints the help, the version or an error
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

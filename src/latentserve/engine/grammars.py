@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from latentserve.checkpoint.files import tokenizer_folder
 from latentserve.errors import LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineInfo
@@ -106,7 +107,7 @@ class Grammars:
         folder, size = Path(self._info.folder), self._info.vocab_size
         with self._lock:
             if self._made is None:
-                tokenizer = load_tokenizer(folder)
+                tokenizer = load_tokenizer(tokenizer_folder(self._options, folder))
                 stops = [id for id in stop_ids(folder, tokenizer, self._options.hf_overrides) if id < size]
                 self._made = GrammarCompiler(tokenizer, size, stops)
             return self._made

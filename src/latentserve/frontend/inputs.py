@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from latentserve.checkpoint.files import find_folder
+from latentserve.checkpoint.files import find_folder, tokenizer_folder
 from latentserve.errors import ConfigError, ContextError, RequestError
 from latentserve.frontend.generation import Choice, Generation, GenerationRequest, Prompt
 from latentserve.options import EngineOptions
@@ -32,11 +32,14 @@ class TextOptions:
     """Names are vLLM's."""
 
     chat_template: str | None = None
+    chat_template_content_format: str = "auto"
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     generation_config: str = "auto"  # "vllm" leaves out the model's sampling defaults
 
     def __post_init__(self) -> None:
+        if self.chat_template_content_format not in ("auto", "string", "openai"):
+            raise ConfigError("chat_template_content_format must be auto, string or openai.")
         if self.generation_config not in ("auto", "vllm"):
             raise ConfigError(f"generation_config must be auto or vllm, not {self.generation_config!r}.")
 
@@ -48,7 +51,8 @@ class ModelText:
         self._folder = find_folder(options)
         self._overrides = options.hf_overrides
         self._options = text_options
-        self.tokenizer = None if options.skip_tokenizer_init else load_tokenizer(self._folder)
+        self._tokenizer_folder = tokenizer_folder(options, self._folder)
+        self.tokenizer = None if options.skip_tokenizer_init else load_tokenizer(self._tokenizer_folder)
         self.stop_ids = stop_ids(self._folder, self.tokenizer, self._overrides)
         self.sampling_defaults = sampling_defaults(self._folder) if text_options.generation_config == "auto" else {}
         try:
@@ -69,6 +73,8 @@ class ModelText:
         return Chat(
             self._folder,
             self.need_tokenizer("Chat"),
+            template_folder=self._tokenizer_folder,
+            part_separator="\n" if self._options.chat_template_content_format == "string" else None,
             chat_template=self._options.chat_template,
             tool_call_parser=self._options.tool_call_parser,
             reasoning_parser=self._options.reasoning_parser,

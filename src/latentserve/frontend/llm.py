@@ -30,8 +30,7 @@ class LLM:
     """A loaded model. The keyword arguments are those of `EngineOptions` and `TextOptions`."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        name = os.fspath(model) if isinstance(model, os.PathLike) else model
-        engine_options, text_options = sort_keywords({"model": name, **options})
+        engine_options, text_options = sort_keywords({"model": model, **options})
         text = ModelText(engine_options, text_options)
         from latentserve.engine.core import start_core  # torch, once the cheap checks have passed
 

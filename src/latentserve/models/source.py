@@ -12,7 +12,8 @@ from latentserve.models.registry import read_architecture, read_config, text_ten
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
 
-_CACHE_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "int8": torch.int8}
+_CACHE_DTYPES = {"bfloat16": torch.bfloat16, "int8": torch.int8}
+_CACHE_DTYPES |= dict.fromkeys(("fp8", "fp8_e4m3", "fp8_ds_mla"), torch.float8_e4m3fn)
 
 
 class ModelSource:

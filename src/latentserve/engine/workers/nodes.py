@@ -23,7 +23,7 @@ from latentserve.version import __version__
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 1800  # how long machines wait for each other at the start
-_OWN_OPTIONS = ("model", "download_dir", "node_rank", "master_addr")  # these may differ between machines
+_OWN_OPTIONS = ("model", "tokenizer", "download_dir", "node_rank", "master_addr")  # these may differ between machines
 _GREETING_SECONDS = 5
 _GREETING_BYTES = 1 << 20
 _LOST = "The connection to node 0 is lost. Check that machine and its log, and start all nodes again."

@@ -46,6 +46,15 @@ def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> N
         )
 
 
+def stated_bytes(options: EngineOptions, free: int) -> int | None:
+    """The size that the options give the cache, if they do."""
+    if (stated := options.kv_cache_memory_bytes) and stated > free:
+        raise ConfigError(
+            f"kv_cache_memory_bytes is {stated / GIB:.1f} GiB, but only {max(free, 0) / GIB:.1f} GiB is free. Lower it."
+        )
+    return stated
+
+
 def plan_capacity(layout: CacheLayout, cache_bytes: int, max_length: int, options: EngineOptions) -> Capacity:
     """Slots first, then snapshots; pages take the rest."""
     slots, snapshots = options.max_num_seqs, 0
@@ -64,7 +73,7 @@ def plan_capacity(layout: CacheLayout, cache_bytes: int, max_length: int, option
     if pages < 1 or room < 0:
         raise ConfigError(
             "The model does not fit: its weights and a step's activations leave no memory for the cache. "
-            "Raise gpu_memory_utilization, or lower max_num_batched_tokens, max_num_seqs or snapshot_memory_gb. "
+            f"Raise {_size_option(options)}, or lower max_num_batched_tokens, max_num_seqs or snapshot_memory_gb. "
             + _SEE_PLAN
         )
     return Capacity(layout.page_size, pages, slots, snapshots, has_slot_state=layout.slot_bytes > 0)
@@ -86,7 +95,11 @@ def fit_length(max_length: int, capacity: Capacity, options: EngineOptions) -> i
     if options.max_model_len and not options.num_gpu_blocks_override:
         raise ConfigError(
             f"max_model_len is {max_length}, but the cache has room for only {room} tokens. "
-            "Lower max_model_len, raise gpu_memory_utilization, or use kv_cache_dtype='fp8'."
+            f"Lower max_model_len, raise {_size_option(options)}, or use kv_cache_dtype='fp8'."
         )
     log.warning("The cache holds %d tokens, so that is the limit for a sequence instead of %d.", room, max_length)
     return room
+
+
+def _size_option(options: EngineOptions) -> str:
+    return "kv_cache_memory_bytes" if options.kv_cache_memory_bytes else "gpu_memory_utilization"

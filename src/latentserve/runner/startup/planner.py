@@ -40,9 +40,15 @@ def _cache_tokens(
     options, sizes = source.options, source.architecture.sizes
     max_length = choose_length(options, sizes.max_length)
     working = working_bytes(source, layout, dtype) + memory.unmeasured_bytes(stages[0].cache, options)
-    room = min(int(gpu_bytes * options.gpu_memory_utilization), gpu_bytes - _RUNTIME_BYTES) - working
+    share = 1 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
+    room = min(int(gpu_bytes * share), gpu_bytes - _RUNTIME_BYTES) - working
+    each = []
     try:
-        each = [memory.plan_capacity(stage.cache, room - stage.weight_bytes, max_length, options) for stage in stages]
+        for stage in stages:
+            free = room - stage.weight_bytes
+            each.append(
+                memory.plan_capacity(stage.cache, memory.stated_bytes(options, free) or free, max_length, options)
+            )
     except ConfigError:
         return 0
     capacity = memory.common_capacity(each)

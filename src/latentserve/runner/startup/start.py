@@ -49,7 +49,8 @@ def start_runner(options: EngineOptions, place: Place = ALONE) -> Started:
     except torch.OutOfMemoryError:
         raise ConfigError(
             "The model does not fit: the GPU ran out of memory while starting. Free the GPU, or lower "
-            "gpu_memory_utilization, max_num_batched_tokens, max_num_seqs or num_gpu_blocks_override."
+            "gpu_memory_utilization, max_num_batched_tokens, max_num_seqs, kv_cache_memory_bytes or "
+            "num_gpu_blocks_override."
         ) from None
 
 
@@ -66,7 +67,7 @@ class _Startup:
 
     def run(self) -> Started:
         cache_bytes = self._load_on_gpu() if self.device.type == "cuda" else self._load_on_cpu()
-        capacity = self._capacity(cache_bytes)
+        capacity = self._capacity(memory.stated_bytes(self.options, self._usable(utilization=1)) or cache_bytes)
         if self.options.kv_offloading_size:
             host_bytes = int(self.options.kv_offloading_size * memory.GIB) // self.options.ranks
             capacity = self._agree(add_host_tier(capacity, self.model.cache, host_bytes))

@@ -71,6 +71,8 @@ class Chat:
         folder: Path,
         tokenizer: Tokenizer,
         *,
+        template_folder: Path | None = None,
+        part_separator: str | None = None,
         chat_template: str | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
@@ -86,10 +88,13 @@ class Chat:
         self._tokenizer = tokenizer
         self._disarmer = Disarmer(tokenizer)
         self._forced_format = TOOL_FORMATS.get(tool_call_parser or "")
+        self._forced_separator = part_separator
         self._forced_reasoning = bool(reasoning_parser)
         config = read_model_config(folder, overrides)
         self._sorts_tool_keys = config.get("model_type") == "kimi_linear"  # as its tokenizer class does
-        sources = {"default": read_override(chat_template)} if chat_template else read_templates(folder)
+        sources = (
+            {"default": read_override(chat_template)} if chat_template else read_templates(template_folder or folder)
+        )
         # V3.2-Exp has V3.2's model type, but V3.1's template and vocabulary.
         built_in = _built_in_prompt(config) if not sources or (DSML in tokenizer.added and not chat_template) else None
         if built_in:
@@ -104,7 +109,7 @@ class Chat:
         # A model that never learned the format does not know when to stop, and would repeat its call.
         untrained = bool(tools) and dialect.tool_format is HERMES and not dialect.renderer.shows_tools
         choice = read_tool_choice(request.tool_choice, tools, request.parallel_tool_calls and not untrained)
-        messages = read_messages(request.messages, dialect.renderer.part_separator)
+        messages = read_messages(request.messages, self._forced_separator or dialect.renderer.part_separator)
         # Tools that may not be called stay in the model's own prompt, so that its cached prefix holds.
         shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
         text = self._render(dialect, messages, request.tools if shows_tools else None, request)

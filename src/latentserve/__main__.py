@@ -1,0 +1,5 @@
+"""`python -m latentserve`."""
+
+from latentserve.cli.main import main
+
+main()
