@@ -100,6 +100,7 @@ class Service:
     def __init__(self, process: EngineProcess, frontend: Frontend, settings: ServerSettings) -> None:
         self.frontend = frontend
         self.settings = settings
+        self.interactive = True  # whether anyone waits for each answer. In a batch, throughput alone counts.
         self.model = process.options.model
         self.names = settings.served_model_name or [self.model]
         self.metrics: Metrics = Metrics(self.names[0], lambda: self.engine.connection.stats)
@@ -122,7 +123,9 @@ class Service:
         """`to_request` is given the model's sampling defaults, and `new_encoder` the model's name."""
 
         def start(body: Parsed) -> tuple[Generation, Encoder]:
-            generation = self.frontend.generation(to_request(body, self.frontend.text.sampling_defaults))
+            asked = to_request(body, self.frontend.text.sampling_defaults)
+            asked.interactive = self.interactive
+            generation = self.frontend.generation(asked)
             check_choices(generation, self.settings.max_reply_logprobs)
             return generation, new_encoder(body, body.model or self.names[0], generation)
 
