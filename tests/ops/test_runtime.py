@@ -87,6 +87,8 @@ def both_launch_paths():
 
 
 def broken_hopper_kernels():
+    from triton import knobs
+
     from latentserve.ops.mla import decode, prefill
     from latentserve.ops.runtime import policy
     from latentserve.ops.sparse import attention_kernels
@@ -94,6 +96,7 @@ def broken_hopper_kernels():
     assert not [name for name in sys.modules if name.startswith("latentserve") and "hopper" in name]
     from latentserve.ops.mla import decode_hopper, prefill_hopper
 
+    knobs.compilation.always_compile = True  # Triton 3.6 hashes no builtin, and would find the sound kernels on disk
     prefill_hopper.tma_load = decode_hopper.barrier  # these two do not compile
     decode_hopper._async_load = decode_hopper.barrier
     sys.modules["latentserve.ops.sparse.attention_hopper"] = None  # and this one does not import
