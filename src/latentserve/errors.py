@@ -25,5 +25,9 @@ class ConfigError(LatentserveError, ValueError):
     """An option, a config or a checkpoint keeps the engine from starting."""
 
 
+class ModelError(LatentserveError, RuntimeError):
+    """The model gave no usable answer to a sound request. The engine goes on serving the others."""
+
+
 class EngineError(LatentserveError, RuntimeError):
     """The engine has died, hung or been closed."""

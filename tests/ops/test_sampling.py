@@ -145,8 +145,20 @@ def test_sample_tokens():
     lowest = torch.tensor([0, 0, -9, -9, 2.5], device=DEVICE)
     (got, slots), (want, _) = state_for(samplings), state_for(samplings)
     tokens = sample_tokens.kernel(logits, slots, positions, got, lowest)
-    assert torch.equal(tokens, sample_tokens.reference(logits, slots, positions, want, lowest)) and tokens[0] == 7
+    assert torch.equal(tokens, sample_tokens.reference(logits, slots, positions, want, lowest)) and tokens[0, 0] == 7
+    assert not tokens[1].any()
     assert torch.equal(got.last_tokens, want.last_tokens) and torch.equal(got.counts, want.counts)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(0.7), Sampling(1e30), Sampling(1.0, 0.9, 40, 0.1)])
+def test_rows_that_are_not_finite_are_flagged_and_still_give_a_token(sampling):
+    logits, (state, slots) = rand(7, VOCAB, dtype=torch.float32), state_for([sampling] * 7)
+    logits[0, VOCAB - 1], logits[1, 2100], logits[2, 5] = torch.nan, -torch.nan, torch.inf
+    logits[3], logits[4], logits[5, 1:] = torch.nan, -torch.inf, -torch.inf
+    lowest = find_cutoffs.kernel(logits, slots, state) if sampling.top_k else None
+    got, want = (each(logits, slots, slots, state, lowest) for each in (sample_tokens.kernel, sample_tokens.reference))
+    assert got[1].tolist() == [1, 1, 1, 1, 1, 0, 0] and torch.equal(got, want)
+    assert got[0, :6].tolist() == [VOCAB - 1, 2100, 5, 0, 0, 0]
 
 
 @pytest.mark.parametrize("shape", ["flat", "peaked", "mostly banned", "one allowed", "equal"])
@@ -164,6 +176,6 @@ def test_samples_follow_the_distribution(varied):
     rows, odds = 20_000, torch.tensor([0.5, 0.3, 0.15, 0.045, 0.005], device=DEVICE)
     state, slots = state_for([Sampling(2.0, seed=row * (varied == "seed")) for row in range(rows)], 5)
     version = sample_tokens.kernel if ON_GPU else sample_tokens.reference
-    tokens = version((2 * odds.log()).repeat(rows, 1), slots, slots * (varied == "position"), state, None)
+    tokens = version((2 * odds.log()).repeat(rows, 1), slots, slots * (varied == "position"), state, None)[0]
     chi_squared = ((tokens.bincount(minlength=5) - rows * odds) ** 2 / (rows * odds)).sum()
     assert chi_squared < 18.5  # exceeded once in a thousand, with four degrees of freedom

@@ -16,6 +16,7 @@ from latentserve.protocol.step import LAST_SAMPLED, Capacity, StepResult
 from latentserve.scheduler.scheduler import Scheduler
 
 PAGE, STOP, DECODE_SPAN = 4, 0, 2
+POISON = 99  # a token that makes its whole span NaN, the rows before it too
 
 
 def next_token(context):
@@ -27,6 +28,7 @@ class Device:
 
     def __init__(self, has_slot_state):
         self.has_slot_state, self.rows, self.table, self.slots, self.last = has_slot_state, {}, {}, {}, {}
+        self.nan = set()  # rows
 
     def run(self, plan):
         self.table.update({(slot, index): page for slot, index, page in plan.orders.page_writes})
@@ -40,6 +42,10 @@ class Device:
             for row, token in zip(rows[work.start :], work.token_ids, strict=True):
                 self.rows[row] = context = (*context, self.last[work.slot] if token == LAST_SAMPLED else token)
             self.slots[work.slot] = context
+            broken = POISON in context or not self.nan.isdisjoint(rows[: work.start])
+            (self.nan.update if broken else self.nan.difference_update)(rows[work.start :])
+            if broken and work.samples:
+                result.non_finite.add(work.slot)
             cuts = [cut for cut in plan.orders.cuts if cut.slot == work.slot]
             assert len(cuts) <= (len(work.token_ids) > DECODE_SPAN)
             assert all(work.start < cut.length < len(context) for cut in cuts)
@@ -57,6 +63,8 @@ class Device:
 
 
 def expected_output(request):
+    if POISON in request.prompt:
+        return ["error"]
     output = []
     while len(output) < request.max_tokens and not set(output) & set(request.sampling.stop_ids):
         output.append(next_token(request.prompt + output))
@@ -90,7 +98,7 @@ def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshot
     requests = [
         CoreRequest(
             id,
-            rng.choice(stems)[: rng.randint(0, 13)] + rng.choices(range(7), k=rng.randint(1, 3)),
+            rng.choice(stems)[: rng.randint(0, 13)] + rng.choices([*range(7), POISON], k=rng.randint(1, 3)),
             rng.randint(1, 8),
             Sampling(stop_ids=rng.choice([(), (STOP,)])),
             **rng.choice(groups),
@@ -113,7 +121,7 @@ def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshot
             in_flight.append((step, device.run(step.plan)))
         if in_flight and (not step or len(in_flight) == depth):
             for update in scheduler.finish(*in_flight.popleft()):
-                outputs[update.id] += update.token_ids
+                outputs[update.id] += update.token_ids or [update.finish_reason]
         if not (arriving or len(scheduler) or in_flight):
             break
     assert outputs == {id: expected_output(requests[id]) for id in outputs}

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from latentserve.errors import RequestError
+from latentserve.errors import ModelError, RequestError
 from latentserve.frontend.events import CallArguments, CallStart, Event, Finish, Reasoning, Start, Text, Tokens, Usage
 from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
 from latentserve.sampling_params import SamplingParams
@@ -63,7 +63,9 @@ class Choice:
 
     def advance(self, update: Update) -> None:
         if update.finish_reason == "error":
-            raise RequestError(update.error or "The engine refused this request.")
+            raise (ModelError if update.model_at_fault else RequestError)(
+                update.error or "The engine refused this request."
+            )
         if update.num_cached_tokens is not None:
             self.num_cached_tokens = update.num_cached_tokens
         if update.prompt_logprobs is not None:

@@ -40,6 +40,7 @@ class EngineStats:
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0
+    non_finite: int = 0  # sequences that failed on such logits
     drafts: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0

@@ -65,4 +65,5 @@ class Update:
     # These two come with a sequence's first update only.
     num_cached_tokens: int | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # one a prompt token but the first
-    error: str | None = None  # with the finish reason "error": this request's fault, such as a bad grammar
+    error: str | None = None  # with the finish reason "error"
+    model_at_fault: bool = False  # for that error. Otherwise the request is, such as by a bad grammar.

@@ -120,3 +120,4 @@ class StepResult:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)
+    non_finite: set[int] = field(default_factory=set)  # slots with such logits, whose other entries mean nothing

@@ -61,7 +61,7 @@ class Proposer:
 
     def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """With the noise that the target will have there, so that the two agree as far as their logits do."""
-        return sample_tokens(logits, slots, positions, self._sampler_state, None, record=False)
+        return sample_tokens(logits, slots, positions, self._sampler_state, None, record=False)[0]
 
     def _extend(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> Tensor:
         """Run over the target's spans. The cache rows of rejected drafts are overwritten later, as the target's are."""

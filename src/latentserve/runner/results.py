@@ -1,7 +1,9 @@
 """A step's result, on its way from the device to the host."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -33,7 +35,7 @@ class PendingResult:
     """Its tensors are on the host, and the device may still be filling them."""
 
     slots: list[int] = field(default_factory=list)  # of each row of logits
-    token_ids: Tensor | None = None  # [rows]
+    sampled: Tensor | None = None  # [2, rows], as `sample_tokens` returns it
     top_counts: dict[int, int] = field(default_factory=dict)  # how many top logprobs, by row, for those in `logprobs`
     logprobs: PendingLogprobs | None = None
     prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)
@@ -46,12 +48,17 @@ class PendingResult:
     def wait(self) -> StepResult:
         if self.done is not None:
             self.done.synchronize()
-        result, token_ids = StepResult(), [] if self.token_ids is None else self.token_ids.tolist()
+        result = StepResult()
+        token_ids, broken = ([], []) if self.sampled is None else self.sampled.tolist()
         if self.last_rows is None:
             result.token_ids = {slot: [token] for slot, token in zip(self.slots, token_ids, strict=True)}
+            result.non_finite = set(compress(self.slots, broken))
         else:
             for (slot, first, _, row), last_row in zip(self.runs, self.last_rows.tolist(), strict=True):
-                result.token_ids[slot] = token_ids[first : first + last_row - row + 1]
+                kept = slice(first, first + last_row - row + 1)  # what follows a rejected draft is moot
+                result.token_ids[slot] = token_ids[kept]
+                if any(broken[kept]):
+                    result.non_finite.add(slot)
         if self.frontier_tokens is not None:
             table = self.frontier_tokens.numpy()
             result.drafts = {slot: table[slot, 1 : 1 + count].tolist() for slot, count in self.proposals.items()}
@@ -61,4 +68,6 @@ class PendingResult:
                 result.logprobs.setdefault(self.slots[row], []).append(logprobs)
         for slot, chunks in self.prompt_logprobs.items():
             result.prompt_logprobs[slot] = [logprobs for chunk in chunks for logprobs in chunk.read()]
+            if any(math.isnan(each.logprob) for each in result.prompt_logprobs[slot]):  # +inf ends as NaN too
+                result.non_finite.add(slot)
         return result

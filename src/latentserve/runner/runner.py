@@ -168,8 +168,8 @@ class Runner:
         if pending.top_counts:
             wanted = to_device(list(pending.top_counts), self.device, torch.int64)
             raw_logits = logits[wanted]  # a copy, since the sampler changes its logits
-        sampled = self.sampler.sample(logits, rows, masks)
-        pending.token_ids = to_host(sampled)
+        outcome = self.sampler.sample(logits, rows, masks)
+        pending.sampled, sampled = to_host(outcome), outcome[0]
         if pending.top_counts:
             pending.logprobs = PendingLogprobs(raw_logits, sampled[wanted], max(pending.top_counts.values()))
         if not self.frontier:

@@ -66,7 +66,10 @@ class Sampler:
                 self.state.counts[each.slot] = to_device(counts, self._device)
 
     def sample(self, logits: Tensor, rows: SampleRows, masks: Masks) -> Tensor:
-        """One token for each row of logits, which are changed in place. With speculation, `accept` records them."""
+        """As `sample_tokens` returns. The logits are changed in place. With speculation, `accept` records the tokens.
+
+        A token is banned by adding -inf, never by overwriting, so that no stage hides a NaN or +inf.
+        """
         needs = [self._slots[each.slot] for each in rows.work]
         self._bias(logits, needs)
         if any(slot.penalised for slot in needs):
@@ -117,9 +120,9 @@ class Sampler:
         if self._max_drafts:
             stops_from = to_device([slot.stops_from for slot in needs], self._device, torch.int64)
             too_early = (rows.positions + 1 < stops_from)[where // logits.shape[1]]
-            flat[where] = flat[where].masked_fill(too_early, -torch.inf)
+            flat[where] += torch.where(too_early, -torch.inf, 0.0)
         else:
-            flat.index_fill_(0, where, -torch.inf)
+            flat[where] -= torch.inf
 
     def _constrain(self, logits: Tensor, work: list[Work], masks: Masks) -> None:
         rows = [row for row, each in enumerate(work) if each.slot in masks]
@@ -130,4 +133,4 @@ class Sampler:
         index = to_device(rows, self._device, torch.int64)
         # The grammar outranks `min_tokens`: a held-back stop id is sampled if nothing else is allowed.
         finite = logits[index].clamp(min=torch.finfo(logits.dtype).min)
-        logits[index] = finite.where(allowed[:, : logits.shape[1]], -torch.inf)
+        logits[index] = finite.where(allowed[:, : logits.shape[1]], finite - torch.inf)

@@ -6,6 +6,7 @@ sequence is never preempted, so it always finishes.
 """
 
 import itertools
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,9 +21,15 @@ from latentserve.scheduler.kv.tiers import HostTier
 from latentserve.scheduler.queue import WaitingQueue
 from latentserve.scheduler.sequence import Sequence
 
+log = logging.getLogger(__name__)
+
 LOOK_AHEAD = 32  # how many requests in the queue a step considers, if those before them cannot start
 # Trying a prompt walks its cached prefix. So one that has others ahead of it sits out a step for each so many tokens.
 _TOKENS_PER_RETRY = 2048
+_NON_FINITE = (
+    "The model's logits are NaN or infinite, with {prompt} tokens of prompt and {output} of output. "
+    "Check the checkpoint's files, and try without quantization and kv_cache_dtype."
+)
 
 
 class Step(NamedTuple):
@@ -60,10 +67,7 @@ class Scheduler:
         return len(self._waiting) + len(self._running)
 
     def add(self, request: CoreRequest) -> None:
-        sequence = self._new_sequence(request)
-        self._waiting.add(sequence)
-        if self._drafts:
-            self._drafts.add(sequence)
+        self._enqueue(self._new_sequence(request))
 
     def cached_tokens(self, request: CoreRequest) -> int:
         """The prefix hit that the request would have now."""
@@ -106,6 +110,9 @@ class Scheduler:
         for work, sequence in zip(step.plan.work, step.sequences, strict=True):
             if sequence.finished:
                 continue
+            if work.slot in result.non_finite:
+                updates += self._fail(sequence)
+                continue
             if work.targets:
                 positions = slice(work.start, work.start + len(work.targets))
                 sequence.prompt_logprobs[positions] = result.prompt_logprobs[work.slot]
@@ -133,6 +140,24 @@ class Scheduler:
     def _new_sequence(self, request: CoreRequest) -> Sequence:
         lookahead = self._drafts.lookahead if self._drafts else 0
         return Sequence(request, self.cache.page_size, lookahead, next(self._arrivals))
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._waiting.add(sequence)
+        if self._drafts:
+            self._drafts.add(sequence)
+
+    def _fail(self, sequence: Sequence) -> list[Update]:
+        """Its logits are not finite. Pages are published before anyone knows that, so after a hit it tries again."""
+        self.remove(sequence.request.id)
+        self.cache.forget(sequence.keys)
+        if sequence.had_hit:
+            self._enqueue(sequence.afresh(self.cache.page_size))
+            return []
+        self._counts.non_finite += 1
+        prompt = len(sequence.request.prompt)
+        error = _NON_FINITE.format(prompt=prompt, output=len(sequence.tokens) - prompt)
+        log.error("A request failed. %s", error)
+        return [Update(sequence.request.id, [], finish_reason="error", error=error, model_at_fault=True)]
 
     def _continue_running(self, sizes: _Sizes) -> None:
         prompts = []
@@ -170,6 +195,7 @@ class Scheduler:
         self._waiting.remove(request.id, admitted=True)
         self._running[request.id] = sequence
         sequence.lease, sequence.computed = lease, lease.cached_len
+        sequence.had_hit |= lease.cached_len > 0
         if sequence.cached_len is None:
             sequence.cached_len = lease.cached_len
             self._counts.prefix_queried_tokens += len(request.prompt)

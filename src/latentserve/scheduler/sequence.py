@@ -20,6 +20,8 @@ class Sequence:
         self.drafts: list[int] = []  # what a drafter expects after `tokens`
         self.cached_len: int | None = None  # the prefix hit at its first admission
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.had_hit = False  # at any admission
+        self.trusts_cache = True
         self.finished = False
 
     @property
@@ -42,7 +44,16 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """Tokens that may come from the prefix cache: those whose logits nobody needs."""
+        if not self.trusts_cache:
+            return 0
         return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
+
+    def afresh(self, page_size: int) -> "Sequence":
+        """The same output so far, with nothing in flight, to be computed without the prefix cache."""
+        again = Sequence(self.request, page_size, self.keys.lookahead, self.arrival)
+        again.tokens += self.tokens[len(again.tokens) :]
+        again.cached_len, again.prompt_logprobs, again.trusts_cache = self.cached_len, self.prompt_logprobs, False
+        return again
 
     def drafts_in(self, work: Work) -> list[int]:
         """The ids of the work's drafts, once the step before it has finished."""

@@ -33,6 +33,7 @@ _COUNTERS = {
     "prefix_cache_queries": ("prefix_queried_tokens", "Tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("prefix_hit_tokens", "Tokens found in the prefix cache."),
     "num_preemptions": ("preemptions", "Sequences put back in the queue for lack of cache."),
+    "corrupted_requests": ("non_finite", "Sequences that failed because their logits were not finite."),
     "spec_decode_num_drafts": ("drafts", "Drafts verified."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),

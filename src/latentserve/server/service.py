@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from latentserve.engine.process import EngineProcess
-from latentserve.errors import EngineError, RequestError
+from latentserve.errors import EngineError, ModelError, RequestError
 from latentserve.frontend.client import AsyncEngine
 from latentserve.frontend.events import Event, Start, Tokens
 from latentserve.frontend.generation import Generation, GenerationRequest
@@ -199,6 +199,8 @@ def to_failure(error: Exception) -> Failure:
             status, message = error.status_code, error.detail
         case RequestError() | ClientDisconnect():
             status, message = 400, str(error)
+        case ModelError():
+            status, message = 500, str(error)
         case EngineError():
             status, message = 503, str(error)
         case _:

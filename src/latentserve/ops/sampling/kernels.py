@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
-from latentserve.ops.runtime.numerics import LOG2_E, LOWEST_KEY, first_largest, to_key
+from latentserve.ops.runtime.numerics import LOG2_E, LOWEST_KEY, first_largest, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.sampling.reference import GOLDEN, IN_PROMPT, MIX_A, MIX_B, SETTINGS, SamplerState
 
@@ -78,6 +78,12 @@ def _beats(key: tl.tensor, token: tl.tensor, other_key: tl.tensor, other_token: 
 
 
 @triton.jit
+def _nan_wins(x: tl.tensor) -> tl.tensor:
+    """So the search for the best token also finds a broken row, with no reduction of its own."""
+    return tl.where(x == x, x, float("inf"))
+
+
+@triton.jit
 def _sample_in_blocks(
     logits: tl.tensor,
     stride: int,
@@ -95,7 +101,7 @@ def _sample_in_blocks(
     slot = tl.load(slots + row)
     logits += row * stride
     cutoff = -float("inf") if cutoffs is None else tl.load(cutoffs + row)
-    scores = tl.load(logits + tokens, tokens < VOCAB, other=-float("inf"))
+    scores = _nan_wins(tl.load(logits + tokens, tokens < VOCAB, other=-float("inf")))
     scores = tl.where(scores < cutoff, -float("inf"), scores)
     temperature = tl.load(settings + slot * _SETTINGS)
     if temperature > 0:
@@ -105,7 +111,7 @@ def _sample_in_blocks(
         key, token = to_key(tl.full((), -float("inf"), tl.float32)), tl.program_id(1) * BLOCK
         bound, rival = first_largest(bounds, tokens)
         while _beats(bound, rival, key, token):
-            exact = to_key(tl.load(logits + rival) + temperature * _gumbel(_random_bits(stream, rival)))
+            exact = to_key(_nan_wins(tl.load(logits + rival)) + temperature * _gumbel(_random_bits(stream, rival)))
             if _beats(exact, rival, key, token):
                 key, token = exact, rival
             bounds = tl.where(tokens == rival, LOWEST_KEY, bounds)
@@ -133,8 +139,9 @@ def _sample_among_blocks(
     winners += 2 * (row * BLOCKS + tl.minimum(tl.arange(0, BLOCKS_PADDED), BLOCKS - 1))
     pdl_wait_and_launch()
     slot = tl.load(slots + row).to(tl.int64)
-    _, token = first_largest(tl.load(winners), tl.load(winners + 1))
+    key, token = first_largest(tl.load(winners), tl.load(winners + 1))
     tl.store(out + row, token)
+    tl.store(out + tl.num_programs(0) + row, (tl.abs(from_key(key)) == float("inf")).to(tl.int32))
     if RECORD:
         tl.store(last_tokens + slot, token)
         tl.atomic_add(counts + slot * VOCAB + token, 1, sem="relaxed")
@@ -145,7 +152,7 @@ def sample_tokens(
 ) -> Tensor:
     logits, (rows, vocab) = dense_rows(logits), logits.shape
     blocks = cdiv(vocab, _BLOCK)
-    winners, out = (logits.new_empty(shape, dtype=torch.int32) for shape in ((rows, blocks, 2), (rows,)))
+    winners, out = (logits.new_empty(shape, dtype=torch.int32) for shape in ((rows, blocks, 2), (2, rows)))
     inputs = logits, logits.stride(0), slots, positions, state.settings, state.seeds, cutoffs
     launch(_sample_in_blocks, (rows, blocks), *inputs, winners, vocab, _BLOCK, pdl=True)
     outputs = state.counts, state.last_tokens, out, vocab, blocks, power_of_two(blocks), record

@@ -47,16 +47,22 @@ def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
 def sample_tokens(
     logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState, cutoffs: Tensor | None, record: bool = True
 ) -> Tensor:
-    """One token a row (int32), by the Gumbel-max trick. With `record` it is counted, and noted as its slot's last."""
+    """One token a row, by the Gumbel-max trick. With `record` it is counted, and noted as its slot's last.
+
+    Returns [2, rows] int32: the tokens, and a 1 for each row that holds NaN or +inf, or only -inf. Such a row's token
+    means nothing, but is in the vocabulary, so the steps in flight can go on with it.
+    """
     temperature = state.settings[slots, :1]
+    logits = logits.masked_fill(logits.isnan(), torch.inf)
     scores = logits if cutoffs is None else logits.masked_fill(logits < cutoffs[:, None], -torch.inf)
     if temperature.any():
         scores = scores + temperature * _gumbel(state.seeds[slots], positions, logits.shape[1])
-    tokens = scores.argmax(1).int()
+    best, winners = scores.max(1)
+    tokens = winners.int()
     if record:
         state.last_tokens[slots] = tokens
         state.counts[slots, tokens] += 1
-    return tokens
+    return torch.stack([tokens, best.isinf().int()])
 
 
 def _gumbel(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:

@@ -157,6 +157,14 @@ class KVCacheManager:
         self._snapshots.unwritten.clear()
         return orders
 
+    def forget(self, keys: PrefixKeys) -> None:
+        """Take every prefix of the tokens out of the prefix cache. Sequences that hold its pages keep them."""
+        for index in range((len(keys.tokens) - keys.lookahead) // self.page_size):
+            self._pages.forget(key := keys[index])
+            self._snapshots.forget(key)
+            for tier in self._tiers:
+                tier.forget(key)
+
     def reset_prefix_cache(self) -> None:
         self._pages.forget_all()
         self._snapshots.forget_all()

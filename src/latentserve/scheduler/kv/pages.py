@@ -59,6 +59,13 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def forget(self, key: bytes) -> None:
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._evictable:
+                del self._evictable[page]
+                self._blank.append(page)
+
     def forget_all(self) -> None:
         self._blank += self._evictable
         self._evictable.clear()

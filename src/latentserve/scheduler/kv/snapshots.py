@@ -11,6 +11,7 @@ class SnapshotPool:
     def __init__(self, ids: range, on_evict: OnEvict) -> None:
         self._ids, self._on_evict = ids, on_evict
         self._id_of: OrderedDict[bytes, int] = OrderedDict()
+        self._forgotten: list[int] = []
         self.unwritten: set[int] = set()  # allocated for the step being planned, which is yet to fill them
 
     def __contains__(self, key: bytes) -> bool:
@@ -25,7 +26,9 @@ class SnapshotPool:
         return self._id_of[key]
 
     def allocate(self, key: bytes) -> int:
-        if len(self._id_of) < len(self._ids):
+        if self._forgotten:
+            id = self._forgotten.pop()
+        elif len(self._id_of) < len(self._ids):
             id = self._ids[len(self._id_of)]
         else:
             evicted, id = self._id_of.popitem(last=False)
@@ -35,5 +38,10 @@ class SnapshotPool:
         self.unwritten.add(id)
         return id
 
+    def forget(self, key: bytes) -> None:
+        if key in self._id_of:
+            self._forgotten.append(self._id_of.pop(key))
+
     def forget_all(self) -> None:
+        self._forgotten.clear()
         self._id_of.clear()

@@ -11,6 +11,7 @@ class TierPool:
     def __init__(self, size: int) -> None:
         self._size = size
         self._place_of: OrderedDict[bytes, int] = OrderedDict()
+        self._forgotten: list[int] = []  # places
         # Of the step being planned: the keys that it reads or writes, and its (device, tier) pairs to copy.
         self._busy: set[bytes] = set()
         self._stashes: list[tuple[int, int]] = []
@@ -29,8 +30,7 @@ class TierPool:
         if key not in self._place_of:
             if len(self._busy) == self._size:
                 return
-            full = len(self._place_of) == self._size
-            self._place_of[key] = self._place_of.popitem(last=False)[1] if full else len(self._place_of)
+            self._place_of[key] = self._free_place()
             self._stashes.append((source, self._place_of[key]))
         self.keep(key)
 
@@ -45,8 +45,18 @@ class TierPool:
         self._busy, self._stashes, self._fetches = set(), [], {}
         return moves
 
+    def forget(self, key: bytes) -> None:
+        if key in self._place_of:
+            self._forgotten.append(self._place_of.pop(key))
+
     def forget_all(self) -> None:
+        self._forgotten.clear()
         self._place_of.clear()
+
+    def _free_place(self) -> int:
+        if self._forgotten:
+            return self._forgotten.pop()
+        return self._place_of.popitem(last=False)[1] if len(self._place_of) == self._size else len(self._place_of)
 
 
 class HostTier:
@@ -62,6 +72,10 @@ class HostTier:
         if (offload := Offload(stashes, fetches, self.needed_now)) != Offload():
             orders.offload = offload
         self.needed_now = False
+
+    def forget(self, key: bytes) -> None:
+        self.pages.forget(key)
+        self.snapshots.forget(key)
 
     def forget_all(self) -> None:
         self.pages.forget_all()
