@@ -31,6 +31,7 @@ class Device:
         self.nan = set()  # rows
 
     def run(self, plan):
+        assert len({write[:2] for write in plan.orders.page_writes}) == len(plan.orders.page_writes)
         self.table.update({(slot, index): page for slot, index, page in plan.orders.page_writes})
         self.copy(plan.orders.restores)
         result = StepResult()

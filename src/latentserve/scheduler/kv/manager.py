@@ -46,7 +46,7 @@ class KVCacheManager:
         # Of the step being planned:
         self._orders = CacheOrders()
         self._fetching: list[int] = []  # pages of a prefix that a tier is completing, held until the step is closed
-        self._has_work = False
+        self._working: set[int] = set()  # the slots in it
 
     @property
     def usage(self) -> float:
@@ -111,7 +111,7 @@ class KVCacheManager:
         missing = self._pages_for(length) - len(lease.pages)
         if missing > self._pages.free:
             return False
-        self._has_work = True
+        self._working.add(lease.slot)
         for _ in range(missing):
             self._append(lease, self._pages.allocate())
             if lease.promised:
@@ -145,6 +145,9 @@ class KVCacheManager:
         self._free_slots.append(lease.slot)
         self._promised -= lease.promised
         self._upcoming -= lease.upcoming
+        if lease.slot in self._working:  # preempted from the step being planned, whose orders may outlast it
+            self._working.remove(lease.slot)
+            self._orders.page_writes = [write for write in self._orders.page_writes if write[0] != lease.slot]
 
     def take_orders(self) -> CacheOrders:
         """Closes the step being planned."""
@@ -153,7 +156,7 @@ class KVCacheManager:
             tier.close_step(orders)
         while self._fetching:
             self._pages.release(self._fetching.pop())
-        self._has_work = False
+        self._working.clear()
         self._snapshots.unwritten.clear()
         return orders
 
@@ -192,7 +195,7 @@ class KVCacheManager:
         self._fetching += present
         for key in reversed(missing):
             tier.pages.keep(key)
-        now = tier.needed_now = not self._has_work
+        now = tier.needed_now = not self._working
         for key in missing if now else missing[: tier.pages_per_step]:
             page = self._pages.allocate()
             self._pages.publish(page, key)
