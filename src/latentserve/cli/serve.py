@@ -52,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("max_reply_logprobs", "log-probabilities that one reply may hold", type=flags.integer, metavar="N")
     add("shutdown_timeout", "how long running requests may go on after SIGTERM", type=seconds, metavar="SECONDS")
     add("engine_timeout", "how long a step may take before the engine counts as hung", type=seconds, metavar="SECONDS")
+    add("enable_log_requests", "log each request's parameters and end", action=argparse.BooleanOptionalAction)
+    add("enable_log_outputs", "with --enable-log-requests, log the output too", action=argparse.BooleanOptionalAction)
+    add("max_log_len", "the most characters of a logged output", type=flags.integer, metavar="N")
     add("disable_log_stats", "log no throughput", action=argparse.BooleanOptionalAction)
     add("disable_uvicorn_access_log", "log no line for each request", action=argparse.BooleanOptionalAction)
     add("disable_access_log_for_endpoints", "paths that are logged only when they fail", metavar="PATH,PATH")
@@ -69,6 +72,10 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     settings = ServerSettings(**values)
     if "" in settings.api_key:
         raise ConfigError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+    if settings.enable_log_outputs and not settings.enable_log_requests:
+        raise ConfigError("--enable-log-outputs needs --enable-log-requests.")
+    if (settings.max_log_len or 0) < 0:
+        raise ConfigError("--max-log-len must be at least 0.")
     for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"):
         if getattr(settings, name) and not settings.ssl_certfile:
             raise ConfigError(f"{flags.flag(name)} needs --ssl-certfile.")

@@ -18,6 +18,8 @@ class TokenLimit:
 
 
 class Observer:
+    def started(self, generation: Generation) -> None: ...
+
     def tokens(self, generation: Generation, choice: Choice, count: int, now: float) -> None:
         """A step has added `count` tokens to the choice."""
 
@@ -27,10 +29,10 @@ class Observer:
 class AsyncEngine:
     """Updates become text as they arrive, so a stop string ends its sequence however slow the reader is."""
 
-    def __init__(self, process: EngineProcess, observer: Observer | None = None) -> None:
+    def __init__(self, process: EngineProcess, *observers: Observer) -> None:
         self.connection = process
         process.subscribe(self._take, self.fail_requests)
-        self._observer = observer or Observer()
+        self._observers = observers
         self._running: dict[int, tuple[Generation, int]] = {}  # by sequence id: its generation and choice
         self._limits: dict[Generation, TokenLimit] = {}
 
@@ -46,6 +48,8 @@ class AsyncEngine:
         for index, choice in enumerate(generation.choices):
             self._running[choice.request.id] = generation, index
         self.connection.add([choice.request for choice in generation.choices])
+        for observer in self._observers:
+            observer.started(generation)
 
     def abort(self, generation: Generation, error: Exception | None = None) -> None:
         self._limits.pop(generation, None)
@@ -78,7 +82,8 @@ class AsyncEngine:
             except Exception as error:  # the other requests in this report go on
                 self.abort(generation, error)
                 continue
-            self._observer.tokens(generation, choice, len(choice.token_ids) - before, now)
+            for observer in self._observers:
+                observer.tokens(generation, choice, len(choice.token_ids) - before, now)
             if choice.finish_reason is not None:
                 self._retire(update.id, choice.finish_reason)
                 if update.finish_reason is None:
@@ -86,4 +91,5 @@ class AsyncEngine:
 
     def _retire(self, sequence_id: int, reason: str) -> None:
         generation, index = self._running.pop(sequence_id)
-        self._observer.finished(generation, generation.choices[index], reason, time.monotonic())
+        for observer in self._observers:
+            observer.finished(generation, generation.choices[index], reason, time.monotonic())

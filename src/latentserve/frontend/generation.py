@@ -58,6 +58,7 @@ class Choice:
         self.stop_reason: int | str | None = None
         self.first_token_at: float | None = None  # by `time.monotonic`; the server's metrics keep both
         self.last_token_at: float | None = None
+        self.admitted_at: float | None = None
         self._params = params
         self._detokenizer = detokenizer
 
@@ -67,7 +68,7 @@ class Choice:
                 update.error or "The engine refused this request."
             )
         if update.num_cached_tokens is not None:
-            self.num_cached_tokens = update.num_cached_tokens
+            self.num_cached_tokens, self.admitted_at = update.num_cached_tokens, update.admitted_at
         if update.prompt_logprobs is not None:
             self.prompt_logprobs = update.prompt_logprobs
         self.token_ids += update.token_ids
@@ -103,6 +104,7 @@ class Generation:
 
     def __init__(self, request: GenerationRequest, choices: list[Choice], tokenizer: Tokenizer | None) -> None:
         self.request, self.choices, self.tokenizer = request, choices, tokenizer
+        self.id = ""  # the caller's, for the log
         self.arrived = time.monotonic()
         self.unfinished = len(choices)
         self._unread: set[int] = set()

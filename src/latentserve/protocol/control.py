@@ -18,6 +18,7 @@ class EngineInfo:
     weight_bytes: int
     device: str
     dtype: str
+    page_size: int = 1  # tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,10 @@ class EngineStats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     expert_tokens: dict[int, list[int]] | None = None  # by layer, then expert; only with `enable_expert_metrics`
+
+    @property
+    def prefix_hit_rate(self) -> float:
+        return self.prefix_hit_tokens / max(self.prefix_queried_tokens, 1)
 
     @classmethod
     def total(cls, replicas: list["EngineStats"]) -> "EngineStats":

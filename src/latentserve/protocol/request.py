@@ -62,8 +62,9 @@ class Update:
     token_ids: list[int]  # a stop id is included
     logprobs: list[TokenLogprobs] | None = None  # one a token
     finish_reason: FinishReason | None = None
-    # These two come with a sequence's first update only.
+    # These three come with a sequence's first update only.
     num_cached_tokens: int | None = None
+    admitted_at: float | None = field(default=None, compare=False)  # when it left the queue, by `time.monotonic`
     prompt_logprobs: list[TokenLogprobs] | None = None  # one a prompt token but the first
     error: str | None = None  # with the finish reason "error"
     model_at_fault: bool = False  # for that error. Otherwise the request is, such as by a bad grammar.

@@ -7,6 +7,7 @@ sequence is never preempted, so it always finishes.
 
 import itertools
 import logging
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -197,7 +198,7 @@ class Scheduler:
         sequence.lease, sequence.computed = lease, lease.cached_len
         sequence.had_hit |= lease.cached_len > 0
         if sequence.cached_len is None:
-            sequence.cached_len = lease.cached_len
+            sequence.cached_len, sequence.admitted_at = lease.cached_len, time.monotonic()
             self._counts.prefix_queried_tokens += len(request.prompt)
             self._counts.prefix_hit_tokens += lease.cached_len
         history = list(sequence.tokens) if request.sampling.has_penalties else []

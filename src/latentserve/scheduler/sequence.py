@@ -19,6 +19,7 @@ class Sequence:
         self.pending = 0  # tokens being sampled by steps in flight, if they accept every draft
         self.drafts: list[int] = []  # what a drafter expects after `tokens`
         self.cached_len: int | None = None  # the prefix hit at its first admission
+        self.admitted_at: float | None = None  # the time of that admission, for the metrics
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.had_hit = False  # at any admission
         self.trusts_cache = True
@@ -63,7 +64,7 @@ class Sequence:
         """Append sampled tokens, up to the one that ends the sequence."""
         update = Update(self.request.id, [])
         if len(self.tokens) == len(self.request.prompt):
-            update.num_cached_tokens = self.cached_len
+            update.num_cached_tokens, update.admitted_at = self.cached_len, self.admitted_at
             if self.request.sampling.prompt_logprobs is not None:
                 update.prompt_logprobs = self.prompt_logprobs
         for token in token_ids:

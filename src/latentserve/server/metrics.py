@@ -5,33 +5,40 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from latentserve.frontend.client import Observer
 from latentserve.frontend.generation import Choice, Generation
-from latentserve.protocol.control import EngineStats
+from latentserve.options import EngineOptions
+from latentserve.protocol.control import EngineInfo, EngineStats
 
 logger = logging.getLogger("latentserve")
 
 _LABELS = ("model_name", "engine")
 # vLLM's bounds, so that queries which name one still match, and finer ones below them.
 _FINE_SECONDS = (0.001, 0.0025, 0.005)
-_TOKEN_SECONDS = (*_FINE_SECONDS, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 10, 80)
-_FIRST_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 640)
-_REQUEST_SECONDS = (0.05, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920)
-_TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_STALL_SECONDS = (1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_TOKEN_SECONDS = (*_FINE_SECONDS, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, *_STALL_SECONDS)
+_FIRST_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, *_STALL_SECONDS, 160, 640, 2560)
+_LONG_SECONDS = (10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_REQUEST_SECONDS = (0.01, 0.05, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, *_LONG_SECONDS)
+_TOKEN_COUNTS = (*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6)
+_CACHE_OPTIONS = ("enable_prefix_caching", "gpu_memory_utilization", "kv_cache_memory_bytes", "kv_offloading_size")
 # name: (the field of EngineStats or the count kept here, the description)
 _GAUGES = {
     "num_requests_running": ("running", "Sequences in the running batch."),
     "num_requests_waiting": ("waiting", "Sequences waiting to run."),
     "kv_cache_usage_perc": ("cache_usage", "The share of the cache that sequences hold, from 0 to 1."),
     "gpu_cache_usage_perc": ("cache_usage", "The older name of kv_cache_usage_perc."),
+    "gpu_prefix_cache_hit_rate": ("prefix_hit_rate", "Hits over queries since the start."),
 }
 _COUNTERS = {
     "prefix_cache_queries": ("prefix_queried_tokens", "Tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("prefix_hit_tokens", "Tokens found in the prefix cache."),
+    "gpu_prefix_cache_queries": ("prefix_queried_tokens", "The older name of prefix_cache_queries."),
+    "gpu_prefix_cache_hits": ("prefix_hit_tokens", "The older name of prefix_cache_hits."),
     "num_preemptions": ("preemptions", "Sequences put back in the queue for lack of cache."),
     "corrupted_requests": ("non_finite", "Sequences that failed because their logits were not finite."),
     "spec_decode_num_drafts": ("drafts", "Drafts verified."),
@@ -54,6 +61,11 @@ class Metrics(Collector, Observer):
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _FIRST_SECONDS)
         self._inter_token = histogram("inter_token_latency_seconds", "Between a sequence's steps.", _TOKEN_SECONDS)
         self._per_token = histogram("request_time_per_output_token_seconds", "A sequence's mean.", _TOKEN_SECONDS)
+        self._queue_time = histogram("request_queue_time_seconds", "From arrival to admission.", _REQUEST_SECONDS)
+        self._prefill_time = histogram(
+            "request_prefill_time_seconds", "From then to the first token.", _REQUEST_SECONDS
+        )
+        self._inference_time = histogram("request_inference_time_seconds", "Prefill and decode.", _REQUEST_SECONDS)
         self._decode_time = histogram("request_decode_time_seconds", "From first token to last.", _REQUEST_SECONDS)
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_SECONDS)
         self._prompt_length = histogram("request_prompt_tokens", "Prompt tokens of a sequence.", _TOKEN_COUNTS)
@@ -64,6 +76,17 @@ class Metrics(Collector, Observer):
         self._ended = {reason: ended.labels(*self._labels, reason) for reason in ("stop", "length", "abort", "error")}
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
+
+    def describe_cache(self, info: EngineInfo, options: EngineOptions) -> None:
+        """Routers multiply the first two labels for the cache's size in tokens."""
+        labels = {
+            "block_size": info.page_size,
+            "num_gpu_blocks": info.cache_tokens // info.page_size,
+            "cache_dtype": options.kv_cache_dtype,
+            **{name: getattr(options, name) for name in _CACHE_OPTIONS},
+            "engine": self._labels[1],
+        }
+        Gauge("vllm:cache_config_info", "Always 1.", labels, registry=self.registry).labels(**labels).set(1)
 
     def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
         family = Histogram(f"vllm:{name}", description, _LABELS, registry=self.registry, buckets=buckets)
@@ -87,6 +110,10 @@ class Metrics(Collector, Observer):
             self._decode_time.observe(decode_time)
             self._prompt_length.observe(len(choice.request.prompt))
             self._output_length.observe(count)
+            if choice.admitted_at is not None:  # the engine process has the same monotonic clock
+                self._queue_time.observe(choice.admitted_at - generation.arrived)
+                self._prefill_time.observe(choice.first_token_at - choice.admitted_at)
+                self._inference_time.observe(now - choice.admitted_at)
             if count > 1:
                 self._per_token.observe(decode_time / (count - 1))
 
@@ -114,7 +141,7 @@ class Metrics(Collector, Observer):
             stats, seconds = self._stats(), time.monotonic() - began
             if self._generation_tokens > output or stats.running or stats.waiting:
                 prompt, output = self._prompt_tokens - prompt, self._generation_tokens - output
-                hits = stats.prefix_hit_tokens / max(stats.prefix_queried_tokens, 1)
+                hits = stats.prefix_hit_rate
                 logger.info(
                     f"Prompt {prompt / seconds:.0f} tokens/s, output {output / seconds:.1f} tokens/s, {stats.running} "
                     f"running, {stats.waiting} waiting, cache {stats.cache_usage:.1%}, prefix hits {hits:.1%}"

@@ -20,6 +20,7 @@ from latentserve.frontend.client import AsyncEngine
 from latentserve.frontend.events import Event, Start, Tokens
 from latentserve.frontend.generation import Generation, GenerationRequest
 from latentserve.frontend.inputs import Frontend
+from latentserve.frontend.request_log import RequestLog
 from latentserve.server.documents import MAX_JSON_VALUES, encode_in_pieces, load_json
 from latentserve.server.intake import Intake
 from latentserve.server.lanes import Lanes
@@ -104,7 +105,9 @@ class Service:
         self.model = process.options.model
         self.names = settings.served_model_name or [self.model]
         self.metrics: Metrics = Metrics(self.names[0], lambda: self.engine.connection.stats)
-        self.engine: AsyncEngine = AsyncEngine(process, self.metrics)
+        self.metrics.describe_cache(frontend.info, process.options)
+        logs = [RequestLog(settings.enable_log_outputs, settings.max_log_len)] if settings.enable_log_requests else []
+        self.engine: AsyncEngine = AsyncEngine(process, self.metrics, *logs)
         self._capacity = process.options.max_num_seqs + settings.max_num_queued_reqs
         self._preparing = 0
         self._max_values = max(MAX_JSON_VALUES, 3 * frontend.info.max_model_len)
@@ -132,7 +135,7 @@ class Service:
         arrived = time.monotonic()
         self.engine.connection.check()
         generation, encoder = await self._prepare(request, kind, start)
-        generation.arrived = arrived
+        generation.id, generation.arrived = request.scope.get("request_id", ""), arrived
         self._admit(len(generation.choices))
         return _GenerationResponse(self, generation, encoder)
 

@@ -28,6 +28,9 @@ class ServerSettings:
     max_reply_logprobs: int = 1 << 20
     shutdown_timeout: float = 30.0
     engine_timeout: float = ENGINE_TIMEOUT
+    enable_log_requests: bool = False
+    enable_log_outputs: bool = False
+    max_log_len: int | None = None
     disable_log_stats: bool = False
     disable_uvicorn_access_log: bool = False
     disable_access_log_for_endpoints: str = "/health,/ping,/metrics,/load"

@@ -135,6 +135,7 @@ class _Startup:
             weight_bytes=self.model.weight_bytes,
             device=self.device.type,
             dtype=str(self.dtype).removeprefix("torch."),
+            page_size=capacity.page_size,
         )
         log.info(
             "%s in %s on %s: %.2f GiB of weights; a cache of %d tokens and %d snapshots for up to %d sequences.",
