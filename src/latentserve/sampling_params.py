@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, fields
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -72,6 +73,14 @@ class StructuredOutputsParams:
             _require(listed and bool(self.choice), f"{name}.choice", "a list of one or more strings", self.choice)
 
 
+class RequestOutputKind(Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """Names and defaults are vLLM's. A value of the wrong type or out of range raises a ValueError."""
@@ -98,6 +107,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # vLLM's fast tokenizers add none either way, and neither do we
     structured_outputs: StructuredOutputsParams | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self.check()
@@ -113,6 +123,9 @@ class SamplingParams:
         """Runs again when a request is made, since fields can be assigned."""
         self._check_scalars()
         self._check_stops()
+        _require(
+            isinstance(self.output_kind, RequestOutputKind), "output_kind", "a RequestOutputKind", self.output_kind
+        )
         if self.logit_bias is not None:
             bias = self.logit_bias
             mapped = isinstance(bias, dict) and all(is_integer(key) and _is_number(bias[key]) for key in bias)

@@ -76,6 +76,7 @@ class EngineProcess:
 
     async def connect(self, timeout: float = ENGINE_TIMEOUT) -> None:
         """From now on the engine counts as hung once it has been silent, or in one step, for `timeout` seconds."""
+        self._backlog = threading.Semaphore(_MAX_BACKLOG)  # an earlier loop may have closed with steps untaken
         self._loop, self._supervisor.patience = asyncio.get_running_loop(), timeout
         if self._supervisor.failure is not None:
             self._fail(str(self._supervisor.failure))

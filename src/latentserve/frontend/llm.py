@@ -14,14 +14,15 @@ from tqdm import tqdm
 
 from latentserve.engine.interpreter import rare_collections
 from latentserve.errors import EngineError, RequestError
-from latentserve.frontend.generation import Generation, GenerationRequest, Prompt
+from latentserve.frontend.generation import Generation, GenerationRequest
 from latentserve.frontend.inputs import Frontend, ModelText
 from latentserve.frontend.keywords import check_unused, sort_keywords
-from latentserve.frontend.outputs import RequestOutput, TokenizerView, request_output
+from latentserve.frontend.outputs import OutputStream, RequestOutput
+from latentserve.frontend.prompts import PromptSource, read_prompt
+from latentserve.frontend.tokenizer_view import TokenizerView
 from latentserve.options import DEFAULT_MODEL
 from latentserve.sampling_params import SamplingParams
 
-PromptSource = str | dict[str, Any] | list[int]
 Conversation = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -39,6 +40,10 @@ class LLM:
         self._frontend = Frontend(text, self._core.info, engine_options)
         self._request_ids = itertools.count()
         self._lock = threading.RLock()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        return cls(**vars(engine_args))
 
     def __enter__(self) -> Self:
         return self
@@ -66,7 +71,9 @@ class LLM:
         sources: list[Any] = [prompts] if alone else list(prompts)
         if sources and isinstance(sources[0], int):
             sources = [sources]
-        return self._run([[self._prompt(source)] for source in sources], sampling_params, use_tqdm, priority)
+        return self._run(
+            [[read_prompt(self._frontend, source)] for source in sources], sampling_params, use_tqdm, priority
+        )
 
     def chat(
         self,
@@ -117,16 +124,6 @@ class LLM:
             raise RequestError(f"sampling_params must be one SamplingParams, or one for each of the {count} prompts.")
         return checked
 
-    def _prompt(self, source: Any) -> Prompt:
-        if not isinstance(source, dict):
-            return self._frontend.prompt(source)
-        if unknown := source.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-            raise RequestError(f"A prompt takes the keys prompt, prompt_token_ids and cache_salt, not {unknown}.")
-        if "prompt_token_ids" in source:
-            token_ids = self._frontend.token_ids(source["prompt_token_ids"], "prompt_token_ids")
-            return Prompt(token_ids, source.get("prompt"), source.get("cache_salt"))
-        return self._frontend.prompt(source.get("prompt", ""), source.get("cache_salt"))
-
     def _run(
         self, sources: list[Any], sampling_params: Params, use_tqdm: bool, priorities: Sequence[int] | None = None
     ) -> list[RequestOutput]:
@@ -154,7 +151,7 @@ class LLM:
                         progress.update(finished)
             finally:
                 self._abandon(running)
-        return [request_output(str(next(self._request_ids)), generation) for generation in generations]
+        return [OutputStream(str(next(self._request_ids)), generation).read() for generation in generations]
 
     def _step(self, running: dict[int, tuple[Generation, int]]) -> int:
         """Returns how many choices finished."""

@@ -1,12 +1,10 @@
-"""What `LLM` returns. Names and shapes are vLLM's."""
+"""What `LLM` and `AsyncLLM` return. Names and shapes are vLLM's."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from latentserve.frontend.generation import Choice, Generation
-from latentserve.frontend.inputs import ModelText
+from latentserve.frontend.generation import Generation
 from latentserve.protocol.request import TokenLogprobs
+from latentserve.sampling_params import RequestOutputKind
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 
 
@@ -44,29 +42,53 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
 
-def request_output(request_id: str, generation: Generation) -> RequestOutput:
-    """For a generation with one prompt."""
-    first, params = generation.choices[0], generation.request.params
-    tokenizer = generation.tokenizer if params.detokenize else None
-    outputs = [_completion_output(index, choice, tokenizer) for index, choice in enumerate(generation.choices)]
-    token_ids, asked = first.prompt.token_ids, params.prompt_logprobs is not None
-    tables = prompt_logprobs(token_ids, first.prompt_logprobs, tokenizer) if asked else None
-    return RequestOutput(request_id, first.prompt.text, token_ids, tables, outputs, True, first.num_cached_tokens)
+class OutputStream:
+    """The results of a generation with one prompt, in the model's own text. No read changes an earlier result."""
+
+    def __init__(self, request_id: str, generation: Generation) -> None:
+        self.finished = False
+        self._request_id, self._choices, self._params = request_id, generation.choices, generation.request.params
+        self._deltas = generation.request.stream and self._params.output_kind is RequestOutputKind.DELTA
+        self._tokenizer = generation.tokenizer if self._params.detokenize else None
+        self._prompt_tables: list[dict[int, Logprob] | None] | None = None
+        self._totals = [CompletionOutput(index, "", [], None, None) for index in range(len(self._choices))]
+        self._pieces_read = [0] * len(self._choices)
+
+    def read(self, aborted: bool = False) -> RequestOutput:
+        """All output so far, or only what is new. If `aborted`, this is the last."""
+        first, had_tables = self._choices[0], self._prompt_tables is not None
+        if self._params.prompt_logprobs is not None and first.token_ids and not had_tables:
+            self._prompt_tables = prompt_logprobs(first.prompt.token_ids, first.prompt_logprobs, self._tokenizer)
+        news = [self._news(index, aborted) for index, total in enumerate(self._totals) if not total.finished()]
+        for new in news:
+            self._totals[new.index] = _joined(self._totals[new.index], new)
+        self.finished = all(total.finished() for total in self._totals)
+        outputs = [new for new in news if new.token_ids or new.finished()] if self._deltas else list(self._totals)
+        tables = None if self._deltas and had_tables else self._prompt_tables
+        prompt, cached = first.prompt, first.num_cached_tokens
+        return RequestOutput(self._request_id, prompt.text, prompt.token_ids, tables, outputs, self.finished, cached)
+
+    def _news(self, index: int, aborted: bool) -> CompletionOutput:
+        choice, total = self._choices[index], self._totals[index]
+        text, self._pieces_read[index] = "".join(choice.pieces[self._pieces_read[index] :]), len(choice.pieces)
+        token_ids, logprobs = choice.token_ids[len(total.token_ids) :], choice.logprobs[len(total.token_ids) :]
+        reason = choice.finish_reason or ("abort" if aborted else None)
+        new = CompletionOutput(index, text, token_ids, None, None, reason, choice.stop_reason)
+        if self._params.logprobs is not None:
+            new.logprobs = [_table(*each, self._tokenizer) for each in zip(token_ids, logprobs, strict=True)]
+            new.cumulative_logprob = sum((each.logprob for each in logprobs), total.cumulative_logprob or 0.0)
+        return new
+
+
+def _joined(old: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+    logprobs = None if new.logprobs is None else (old.logprobs or []) + new.logprobs
+    return replace(new, text=old.text + new.text, token_ids=old.token_ids + new.token_ids, logprobs=logprobs)
 
 
 def prompt_logprobs(
     token_ids: list[int], logprobs: list[TokenLogprobs], tokenizer: Tokenizer | None
 ) -> list[dict[int, Logprob] | None]:
     return [None, *(_table(token, each, tokenizer) for token, each in zip(token_ids[1:], logprobs, strict=True))]
-
-
-def _completion_output(index: int, choice: Choice, tokenizer: Tokenizer | None) -> CompletionOutput:
-    text = "".join(choice.pieces)
-    output = CompletionOutput(index, text, choice.token_ids, None, None, choice.finish_reason, choice.stop_reason)
-    if choice.request.sampling.logprobs is not None:
-        output.logprobs = [_table(*each, tokenizer) for each in zip(choice.token_ids, choice.logprobs, strict=True)]
-        output.cumulative_logprob = sum(logprobs.logprob for logprobs in choice.logprobs)
-    return output
 
 
 def _table(token: int, logprobs: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
@@ -78,45 +100,3 @@ def _table(token: int, logprobs: TokenLogprobs, tokenizer: Tokenizer | None) -> 
         for other, entry in table.items():
             entry.decoded_token = tokenizer.token_text(other)
     return table
-
-
-class TokenizerView:
-    """The parts of a transformers tokenizer that generation scripts use."""
-
-    def __init__(self, text: ModelText) -> None:
-        self._text = text
-        self._tokenizer = text.need_tokenizer("get_tokenizer")
-        self.eos_token_id = self._tokenizer.eos_id
-        self.eos_token = None if self.eos_token_id is None else self.decode([self.eos_token_id])
-
-    def __len__(self) -> int:
-        return self._tokenizer.size
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens)
-
-    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = [token_ids] if isinstance(token_ids, int) else [int(token) for token in token_ids]
-        return self._tokenizer.decode(ids, skip_special_tokens)
-
-    def apply_chat_template(
-        self,
-        conversation: list[dict[str, Any]],
-        *,
-        tools: list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = False,
-        continue_final_message: bool = False,
-        tokenize: bool = True,
-        **template_arguments: Any,
-    ) -> str | list[int]:
-        from latentserve.text.chat.prompt import ChatRequest
-
-        request = ChatRequest(
-            messages=conversation,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template_kwargs=template_arguments,
-        )
-        prompt = self._text.chat.prepare(request)
-        return prompt.token_ids if tokenize else prompt.text

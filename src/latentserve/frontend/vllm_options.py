@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from latentserve.errors import ConfigError
+from latentserve.options import EngineOptions
 
 logger = logging.getLogger("latentserve")
 
@@ -74,6 +75,9 @@ UNHONOURED = dict(_read_table())
 def translate(given: Options, spell: Callable[[str], str] = str) -> Options:
     """Returns the options that latentserve has. `spell` gives a name as the user wrote it: a flag or a keyword."""
     options = {name: value for name, value in given.items() if value is not None}  # in vLLM, None is the default
+    for name in ("nnodes", "node_rank", "master_addr", "master_port"):  # `EngineArgs` spells their defaults out
+        if options.get(name) == getattr(EngineOptions, name):
+            del options[name]
     for source, target in _MOVED.items():
         _move(options, source, target, spell)
     options |= {name: ours for name, theirs, ours in _SYNONYMS if options.get(name) == theirs}

@@ -94,6 +94,12 @@ class Tokenizer(ABC):
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
+    def piece(self, token: int) -> str:
+        """The token as a transformers vocabulary spells it: "Ġthe" for " the"."""
+        if (text := self.token_text(token)) in self.added:
+            return text
+        return "".join(_CHARACTER_OF_BYTE[byte] for byte in self.token_bytes(token))
+
     def _wrap(self, ids: list[int]) -> list[int]:
         return ids
 
@@ -128,6 +134,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
+_CHARACTER_OF_BYTE = {byte: character for character, byte in _BYTE_OF_CHARACTER.items()}
 # Both versions of the library are in use: a plain install takes 1.x, and transformers requires 0.x.
 _V1 = hasattr(tokenizers.Tokenizer, "compile")
 
@@ -187,6 +194,9 @@ class _JsonTokenizer(Tokenizer):
             setattr(spacer, scheme, "never")
         setattr(spec, step, spacer)
         return _compile(spec)[0]
+
+    def piece(self, token: int) -> str:
+        return (self._inner.id_to_token(token) if 0 <= token < self.size else None) or ""
 
     def _encode(self, text: str) -> list[int]:
         return _ids(self._inner, text)
