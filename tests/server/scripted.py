@@ -34,6 +34,8 @@ class _Sequence:
         request, sampling = self.request, self.request.sampling
         if self.script.get("fault") == "request":
             return Update(request.id, [], finish_reason="error", error="The grammar is too large.")
+        if self.script.get("fault") == "model":
+            return Update(request.id, [], finish_reason="error", error="The logits are NaN.", model_at_fault=True)
         if self.script.get("fault") == "engine":
             raise MemoryError("out of memory")
         update = Update(request.id, [])

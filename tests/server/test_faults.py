@@ -187,3 +187,10 @@ def test_throughput_is_logged_only_while_busy(caplog, monkeypatch):
         assert not caplog.text
         asyncio.run(watch(EngineStats(running=2, waiting=1, cache_usage=0.25)))
         assert "tokens/s, 2 running, 1 waiting, cache 25.0%" in caplog.text
+
+
+def test_a_fault_of_the_model_is_a_500_that_names_it_and_keeps_the_connection(scripted):
+    for _ in range(2):
+        reply = scripted.http.post("/v1/completions", json={"prompt": "a"} | scripted.script(fault="model"))
+        assert (reply.status_code, reply.json()["error"]["message"]) == (500, "The logits are NaN.")
+    assert "Traceback" not in scripted.log

@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from latentserve.errors import EngineError, RequestError
+from latentserve.errors import EngineError, ModelError, RequestError
 from latentserve.server.model_list import models_api
 from latentserve.server.openai.routes import openai_api
 from latentserve.server.request_ids import ID_HEADERS, RequestIds
@@ -39,7 +39,7 @@ def build_app(service: Service) -> FastAPI:
         api, failure = owners.get(request.scope.get("endpoint"), apis[0]), to_failure(error)
         return json_response(api.error_body(failure), failure.status, getattr(error, "headers", None))
 
-    for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
+    for kind in (RequestError, ModelError, EngineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, on_error)
     app.add_middleware(CORSMiddleware, expose_headers=ID_HEADERS, **service.settings.cors)
     kinds: list[Any] = [(kind, "validation") for api in apis for kind in api.bodies]
