@@ -130,6 +130,7 @@ def test_replicas_over_machines():
     assert read(line) == read(ours)
     assert read(f"{line} --headless --data-parallel-start-rank 8") == read(f"{ours} --node-rank 1")
     assert read("m -dpl 8") == read("m -dp 8")
+    assert read("m -tp 16 -dp 2 -dpl 1 -n 4 -r 3") == read("m -tp 16 -dp 2 -n 4 -r 3")
 
 
 def test_each_unhonoured_option_is_noted_or_refused_as_a_flag_and_as_a_keyword(notices):

@@ -87,6 +87,8 @@ def _how_to_parse(name: str, hint: Any) -> dict[str, Any]:
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     """The model, a file of flags, and the flags of `add_option_flags`."""
+    parser.usage = "%(prog)s [MODEL] [options]"  # or a hundred flags would bury each error
+    parser.epilog = "vLLM's other flags are accepted with a notice, or refused with a remedy: see docs/from-vllm.md."
     model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
     parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
     parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)

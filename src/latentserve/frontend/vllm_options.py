@@ -139,7 +139,9 @@ def _place_replicas(options: Options, spell: Callable[[str], str]) -> None:
     local, first = options.pop("data_parallel_size_local", None), options.pop("data_parallel_start_rank", None)
     if local is None and not first:
         return
-    total = options.setdefault("data_parallel_size", local)
+    total, nodes = options.setdefault("data_parallel_size", local), options.get("nnodes")
+    if local == 1 and not first and type(total) is type(nodes) is int and total < nodes:
+        return  # each replica spans several machines, which only `node_rank` can tell apart
     sizes = f"{spell('data_parallel_size')} ({total})", f"{spell('data_parallel_size_local')} ({local})"
     if type(local) is not int or type(total) is not int or local < 1 or total % local:
         raise ConfigError(f"{sizes[1]} must divide {sizes[0]}: every machine runs the same number of replicas.")
