@@ -56,7 +56,8 @@ class Format(Encoding):
 
 
 def format_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    """A format's module is named for its kind and bits. The others hold what formats share."""
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.name[-1].isdigit()]
 
 
 def find_format(name: str) -> type[Format]:
