@@ -1,6 +1,7 @@
 """Checkpoints and options that are wrong get one clear error; those that are merely unusual load."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -121,8 +122,9 @@ def test_a_config_with_a_byte_order_mark_and_crlf_loads(checkpoint, encoding):
     ],
 )
 def test_an_unsupported_config_is_refused_by_key(original, overrides, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ConfigError, match=message) as refusal:
         original.llm(hf_overrides=overrides)
+    assert not re.search("hf_overrides|[Cc]orrect|needs", str(refusal.value))  # an edited config gives wrong answers
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,18 @@ def test_nodes_with_different_options_are_refused_on_both_and_a_probe_is_ignored
             first.result()
 
 
+@pytest.mark.parametrize("name", ["GPU", "torch", "triton", "commit"])
+def test_nodes_that_could_round_differently_are_refused(name, monkeypatch):
+    options, settings = node_options(), nodes._settings
+    assert name in settings(options)
+    monkeypatch.setattr(nodes, "_settings", lambda options: settings(options) | {name: f"kind {options.node_rank}"})
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(Cluster(options).start)
+        with pytest.raises(EngineError, match=f"Node 1 has {name}='kind 1', but node 0 has 'kind 0'"):
+            run_node(replace(options, node_rank=1))
+        assert isinstance(first.exception(), ConfigError)
+
+
 def test_nodes_do_not_wait_for_ever(monkeypatch):
     monkeypatch.setattr(nodes, "JOIN_SECONDS", 0.3)
     options = node_options()

@@ -11,8 +11,13 @@ from latentserve.options import EngineOptions
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+# Where ModelOpt, GPTQ, AWQ, AutoRound and ModelSlim describe a format that config.json may not mention.
+QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+QUANTISATION_FILES += ["quantization_config.json", "quant_model_description.json"]
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
 _SMALL_FILES += ["added_tokens.json", "chat_template.*", "additional_chat_templates/*", "tiktoken.model", INDEX_FILE]
+_SMALL_FILES += QUANTISATION_FILES
+_LFS_POINTER = b"version https://git-lfs."
 
 
 def read_text(path: Path) -> str:
@@ -24,7 +29,14 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
+    refuse_lfs_pointer(path, data)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    """A clone made without Git LFS has three lines of text in place of each large file."""
+    if start.startswith(_LFS_POINTER):
+        raise ConfigError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -77,7 +89,31 @@ def _with_small_files(options: EngineOptions) -> Path:
 
 def with_weights(options: EngineOptions, folder: Path) -> Path:
     """The folder that `find_folder` gave, once it holds a hub model's weights too."""
-    return folder if Path(options.model).expanduser().is_dir() else _download(options, weight_files(folder))
+    if _is_local(options.model):
+        return folder
+    return _download(replace(options, revision=folder.name), weight_files(folder))
+
+
+def pin_revisions(options: EngineOptions) -> EngineOptions:
+    """With hub models' commits in place of their branches, which can move while several processes load their files."""
+    folder = find_folder(options)
+    if (options.tokenizer or options.tokenizer_revision) and not _is_local(options.tokenizer or options.model):
+        options = replace(options, tokenizer_revision=tokenizer_folder(options, folder).name)
+    if not _is_local(options.model):
+        options = replace(options, revision=folder.name)
+    if (draft := options.speculation) and draft.method == "draft_model" and draft.model and not _is_local(draft.model):
+        commit = find_folder(replace(options, model=draft.model, revision=draft.revision)).name
+        options = replace(options, speculative_config={**(options.speculative_config or {}), "revision": commit})
+    return options
+
+
+def hub_commit(folder: Path) -> str | None:
+    """The hub's cache names each snapshot's folder after its commit."""
+    return folder.name if folder.parent.name == "snapshots" and len(folder.name) == 40 else None
+
+
+def _is_local(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
 
 
 def _download(options: EngineOptions, patterns: list[str]) -> Path:

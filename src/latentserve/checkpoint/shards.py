@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from latentserve.checkpoint.files import weight_files
+from latentserve.checkpoint.files import refuse_lfs_pointer, weight_files
 from latentserve.errors import ConfigError
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -68,6 +68,8 @@ def read_headers(folder: Path) -> dict[str, Stored]:
 
 def _read_header(file: Path) -> list[Stored]:
     """The library checks the header against the file, but does not tell where a tensor lies."""
+    with file.open("rb") as stream:
+        refuse_lfs_pointer(file, stream.read(64))
     with safe_open(file, "pt") as shard, file.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         header = json.loads(stream.read(length))

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from latentserve.checkpoint.files import pin_revisions
 from latentserve.cli import flags
 from latentserve.engine.process import EngineProcess
 from latentserve.errors import RequestError
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = flags.engine_options(args, max_num_seqs=1)
+    options = pin_revisions(flags.engine_options(args, max_num_seqs=1))
     text = ModelText(options, flags.text_options(args))
     text.need_tokenizer("latentserve chat")
     chosen = {name: value for name in ("temperature", "max_tokens") if (value := getattr(args, name)) is not None}

@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
+from latentserve.checkpoint.files import pin_revisions
 from latentserve.engine.interpreter import rare_collections, show_logs
 from latentserve.engine.submission import Submission
 from latentserve.engine.workers.channel import TICK_SECONDS, Channel
@@ -41,7 +42,7 @@ class EngineProcess:
     """The process leads a group of its own. So Ctrl-C does not reach it, and one signal ends all that it started."""
 
     def __init__(self, options: EngineOptions, worker: str = WORKER) -> None:
-        self.options, self.stats = options, EngineStats()
+        self.options, self.stats = pin_revisions(options), EngineStats()
         self.failure: EngineError | None = None
         self.failed = asyncio.Event()
         self._started = self._closed = False
@@ -50,7 +51,7 @@ class EngineProcess:
         self._sender = ThreadPoolExecutor(1, "engine")  # an engine that does not read must not block the event loop
         ours, theirs = socket.socketpair()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # a busy server must not hold up a step
-        self._process = spawn(worker, theirs, {"options": asdict(options)}, process_group=0)
+        self._process = spawn(worker, theirs, {"options": asdict(self.options)}, process_group=0)
         self._supervisor = Supervisor(self._explain, self._ended, self._heard)
         self._supervisor.workers[0] = Worker(Channel(ours), self._process)
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from latentserve.checkpoint.files import pin_revisions
 from latentserve.engine.interpreter import rare_collections
 from latentserve.errors import EngineError, RequestError
 from latentserve.frontend.generation import Generation, GenerationRequest
@@ -32,6 +33,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         engine_options, text_options = sort_keywords({"model": model, **options})
+        engine_options = pin_revisions(engine_options)
         text = ModelText(engine_options, text_options)
         from latentserve.engine.core import start_core  # torch, once the cheap checks have passed
 

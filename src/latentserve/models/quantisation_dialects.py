@@ -2,17 +2,20 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from latentserve.checkpoint.files import QUANTISATION_FILES, read_json
 from latentserve.checkpoint.formats import WHOLE, find_format, format_names
-from latentserve.checkpoint.scheme import Rule, Scheme
+from latentserve.checkpoint.scheme import EVERY_MODULE, NO_MODULE, Modules, Rule, Scheme
 from latentserve.errors import ConfigError
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import TEXT_PREFIX
 from latentserve.ops.weight import Activations
 
 _FP8_BLOCK = (128, 128)
+_FORMAT_KEYS = ("moe_quant_algo", "quant_algo", "quant_method", "model_quant_type", "bits", "w_bit")
 _LAYOUTS = ("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
 
@@ -34,11 +37,29 @@ def read_scheme(raw: RawConfig, quantization: str | None) -> Scheme:
             f"quantization={quantization!r} is for unquantised checkpoints, but config.json has a {key}. "
             "Leave the option out: the checkpoint is loaded as it is."
         )
-    return replace(scheme, rules=(Rule(find_format("float8")("dynamic", _FP8_BLOCK), ()),), skipped="", on_load=True)
+    rule = Rule(find_format("float8")("dynamic", _FP8_BLOCK), ())
+    return replace(scheme, rules=(rule,), skipped=NO_MODULE, on_load=True)
+
+
+def refuse_side_formats(folder: Path, raw: RawConfig) -> None:
+    """Some tools leave config.json as it was, unquantised or FP8, and describe their format in a file beside it."""
+    declared = raw.section("compression_config" if "compression_config" in raw else "quantization_config").keys
+    if declared.get("quant_method") == "compressed-tensors":  # it describes every module, whatever tool came before
+        return
+    for name in (name for name in QUANTISATION_FILES if (folder / name).exists()):
+        content = read_json(folder / name)
+        side = nested if isinstance(nested := content.get("quantization"), dict) else content
+        formats = [side[key] for key in _FORMAT_KEYS if side.get(key) and side[key] != declared.get(key)]
+        if formats:
+            raise ConfigError(
+                f"{name} says that the weights are quantised ({formats[0]!r:.40}), in a format that is not supported. "
+                "Choose a checkpoint in a format from docs/quantisation.md."
+            )
 
 
 def _read_deepseek(raw: RawConfig, section: RawConfig) -> Scheme:
     section.require(fmt="e4m3", activation_scheme="dynamic")
+    section.require(moe_quant_algo=None, quant_algo=None)  # ModelOpt keeps "fp8" as the method of its NVFP4 experts
     section.choice("weight_block_size", (list(_FP8_BLOCK),))
     scale_format = section.choice("scale_fmt", ("float", "ue8m0"), "float")
     activations: Activations = "power_of_two" if scale_format == "ue8m0" else "dynamic"
@@ -48,9 +69,10 @@ def _read_deepseek(raw: RawConfig, section: RawConfig) -> Scheme:
     names = ("scale", "weight_scale_inv") if is_v4 else ("weight_scale_inv",)  # despite that name, they multiply
     rules = [Rule(find_format("float8")(activations, _FP8_BLOCK), names)]
     if is_v4 or fp4_experts:
-        rules.insert(0, Rule(find_format("float4")("plain", (1, 32)), names, r".*\.experts\..*" if fp4_experts else ""))
+        experts = Modules(pattern=re.compile(r".*\.experts\.")) if fp4_experts else NO_MODULE
+        rules.insert(0, Rule(find_format("float4")("plain", (1, 32)), names, experts))
     skipped = _names(section, "modules_to_not_convert") + _names(section, "ignored_layers")
-    return Scheme(tuple(rules), "|".join(rf"(.*\.)?{re.escape(name)}(\..*)?" for name in skipped))
+    return Scheme(tuple(rules), Modules(parts=frozenset(skipped)))
 
 
 def _read_compressed_tensors(section: RawConfig) -> Scheme:
@@ -58,9 +80,9 @@ def _read_compressed_tensors(section: RawConfig) -> Scheme:
     section.section("sparsity_config").require(format="dense")
     section.section("transform_config").only()
     groups = section.section("config_groups")
-    rules = [_read_group(groups.section(name), section.keys.get("format")) for name in groups.keys]
-    rules.sort(key=lambda rule: rule.modules == ".*")  # a group that names modules goes before one that takes them all
-    scheme = Scheme(tuple(rules), _pattern(section, "ignore"))
+    rules = [_read_group(groups.section(name), section) for name in groups.keys]
+    rules.sort(key=lambda rule: rule.modules is EVERY_MODULE)  # a group that names its modules goes first
+    scheme = Scheme(tuple(rules), _modules(section, "ignore"))
     if "kv_cache_scheme" not in section:
         return scheme
     cache = section.section("kv_cache_scheme")
@@ -68,7 +90,7 @@ def _read_compressed_tensors(section: RawConfig) -> Scheme:
     return replace(scheme, cache_dtype=torch.int8) if cache.choice("type", ("int", "float")) == "int" else scheme
 
 
-def _read_group(group: RawConfig, layout: object) -> Rule:
+def _read_group(group: RawConfig, section: RawConfig) -> Rule:
     group.require(output_activations=None)
     weights = group.section("weights")
     weights.require(symmetric=True, dynamic=False)
@@ -79,15 +101,14 @@ def _read_group(group: RawConfig, layout: object) -> Rule:
         weights.refuse("num_bits", f"one of these formats: {', '.join(format_names())}")
     activations, unread = _read_activations(group, kind)
     format = find_format(name)(activations, _read_block(weights))
-    if (layout := group.keys.get("format", layout)) not in format.layouts:
-        group.refuse(
-            "format", f"{name} weights stored as {' or '.join(format.layouts) or 'DeepSeek does'}, not {layout}"
-        )
+    owner = group if "format" in group else section
+    if owner.keys.get("format") not in format.layouts:
+        owner.refuse("format", f"{name} weights stored as {' or '.join(format.layouts) or 'DeepSeek does'}")
     if not format.supports_block():
         weights.refuse("strategy", f"other scale blocks for {name} weights (docs/quantisation.md lists them)")
     if activations not in format.supported_activations:
         group.refuse("input_activations", f"no {activations} activation scales beside {name} weights")
-    return Rule(format, ("weight_scale",), _pattern(group, "targets"), unread)
+    return Rule(format, ("weight_scale",), _modules(group, "targets"), unread)
 
 
 def _read_block(weights: RawConfig) -> tuple[int, int]:
@@ -121,14 +142,13 @@ def _names(section: RawConfig, key: str) -> list[str]:
     return [name.removeprefix(TEXT_PREFIX) for name in names]
 
 
-def _pattern(section: RawConfig, key: str) -> str:
+def _modules(section: RawConfig, key: str) -> Modules:
     """An entry is a module's name, the class `Linear`, or `re:` and a regular expression for a name's start."""
     names = _names(section, key)
     if "Linear" in names:
-        return ".*"
-    pattern = "|".join(f"(?:{name[3:]}).*" if name.startswith("re:") else re.escape(name) for name in names)
+        return EVERY_MODULE
+    pattern = "|".join(f"(?:{name[3:]})" for name in names if name.startswith("re:"))
     try:
-        re.compile(pattern)
+        return Modules(frozenset(names), pattern=re.compile(pattern) if pattern else None)
     except re.error as error:
         section.refuse(key, f"valid regular expressions ({error})")
-    return pattern

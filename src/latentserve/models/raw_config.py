@@ -20,10 +20,15 @@ class RawConfig:
         return key in self.keys
 
     def refuse(self, key: str, expected: str) -> NoReturn:
-        found = f"is {self.keys[key]!r:.100}" if key in self.keys else "is missing"
+        """Never advises an edit: the config describes the weights, and with another they would give wrong answers."""
+        if key not in self.keys:
+            raise ConfigError(
+                f"config.json: {self._prefix}{key} is missing, and should be {expected}. Download the file again. "
+                "If the model was published this way, it is not supported."
+            )
         raise ConfigError(
-            f"config.json: {self._prefix}{key} {found}, but latentserve needs {expected}. "
-            "Correct the config (hf_overrides replaces its keys) or use a supported model."
+            f"config.json: {self._prefix}{key} is {self.keys[key]!r:.100}, and latentserve supports only {expected}. "
+            "If the model was published this way, it is not supported: choose one from docs/models.md."
         )
 
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -58,11 +63,11 @@ class RawConfig:
         """Each of these keys selects a variant that is not implemented, unless it is absent or has this value."""
         for key, value in values.items():
             if self.keys.get(key, value) != value:
-                self.refuse(key, "it absent" if value is None else repr(value))
+                self.refuse(key, "models without that key" if value is None else repr(value))
 
     def only(self, *known: str) -> None:
         for key in self.keys.keys() - set(known):
-            self.refuse(key, "it absent")
+            self.refuse(key, "models without that key")
 
     def section(self, key: str) -> "RawConfig":
         value = self.keys.get(key, {})

@@ -8,9 +8,13 @@ import socket
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-from latentserve.checkpoint.files import find_folder, read_json
+import torch
+
+from latentserve.checkpoint.files import find_folder, hub_commit, pin_revisions, read_json
 from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.engine.workers.rank import SILENCE_SECONDS, local_ranks, start_rank
 from latentserve.engine.workers.supervisor import Process, Worker, kill
@@ -23,7 +27,8 @@ from latentserve.version import __version__
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 1800  # how long machines wait for each other at the start
-_OWN_OPTIONS = ("model", "tokenizer", "download_dir", "node_rank", "master_addr")  # these may differ between machines
+# These may differ between machines.
+_OWN_OPTIONS = ("model", "revision", "tokenizer", "tokenizer_revision", "download_dir", "node_rank", "master_addr")
 _GREETING_SECONDS = 5
 _GREETING_BYTES = 1 << 20
 _LOST = "The connection to node 0 is lost. Check that machine and its log, and start all nodes again."
@@ -78,10 +83,10 @@ class OtherNodes:
         if not (hello := caller.receive(Hello, lambda: caller.silence >= _GREETING_SECONDS, _GREETING_BYTES)):
             return caller.close()  # a health probe, say
         caller.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if name := next((name for name in settings if hello.settings.get(name) != settings[name]), None):
+        if name := next((name for name in settings if _differ(name, hello.settings, settings)), None):
             problem = (
                 f"Node {hello.node} has {name}={hello.settings.get(name)!r}, but node 0 has {settings[name]!r}. "
-                "Give every node the same version, model and engine options."
+                "Give every node the same kind of GPU, versions, model and engine options."
             )
         elif hello.rank is None and hello.node not in self._lines:
             self._lines[hello.node] = caller
@@ -99,6 +104,7 @@ class OtherNodes:
 def run_node(options: EngineOptions) -> None:
     """What a machine other than the first does. Returns when the first shuts down, and raises if anything fails."""
     Layout.of(options)
+    options = pin_revisions(options)
     settings = _settings(options)
     processes: list[Process] = []
     log.info("Node %d is joining %s:%d.", options.node_rank, options.master_addr, options.master_port)
@@ -144,7 +150,22 @@ def _connect(options: EngineOptions, hello: Hello) -> Channel | None:
 
 
 def _settings(options: EngineOptions) -> dict[str, Any]:
-    config = json.dumps(read_json(find_folder(options) / "config.json"), sort_keys=True)
+    folder = find_folder(options)
+    config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
     shared = {name: value for name, value in asdict(options).items() if name not in _OWN_OPTIONS}
-    identity = {"version": __version__, "config.json": hashlib.sha256(config.encode()).hexdigest()[:16]}
-    return identity | json.loads(json.dumps(shared))
+    model = {"config.json": hashlib.sha256(config.encode()).hexdigest()[:16], "commit": hub_commit(folder)}
+    return {"version": __version__} | model | json.loads(json.dumps(shared)) | _arithmetic(options)
+
+
+def _arithmetic(options: EngineOptions) -> dict[str, Any]:
+    """Every shard samples for itself. With other kernels it could round, and so choose, differently."""
+    on_gpus = options.device != "cpu" and torch.cuda.is_available()
+    count = min(torch.cuda.device_count(), len(local_ranks(options, 0))) if on_gpus else 0
+    gpus = sorted({torch.cuda.get_device_name(index) for index in range(count)})
+    triton = import_module("triton").__version__ if gpus and find_spec("triton") else None
+    return {"GPU": ", ".join(gpus) or None, "torch": str(torch.__version__), "triton": triton}
+
+
+def _differ(name: str, theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
+    values = theirs.get(name), ours[name]
+    return values[0] != values[1] and not (name == "commit" and None in values)  # a plain folder has no commit

@@ -37,7 +37,7 @@ def choose_length(options: EngineOptions, trained: int) -> int:
     if options.max_model_len and options.max_model_len > trained:
         raise ConfigError(
             f"max_model_len is {options.max_model_len}, but the model's config allows {trained} tokens. "
-            "Lower it, or raise the config's limit with hf_overrides."
+            "Lower it: the model was not trained for more."
         )
     return options.max_model_len or trained
 
