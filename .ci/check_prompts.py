@@ -34,9 +34,10 @@ def template_cases(model: Path, named_tokens: dict[str, str]) -> Iterator[Case]:
 
 
 def encoder_cases(model: Path) -> Iterator[Case]:
-    for path in model.glob("prompt_examples.json"):
+    for path in sorted(model.glob("prompt_examples*.json"))[:1]:  # a corrected file goes first
         for example in json.loads(path.read_text("utf-8")):
             options = {
+                "add_generation_prompt": example["messages"][-1]["role"] != "assistant",
                 "chat_template_kwargs": {"thinking_mode": example["thinking_mode"]},
                 "reasoning_effort": example.get("reasoning_effort"),
             }
@@ -50,6 +51,7 @@ def encoder_cases(model: Path) -> Iterator[Case]:
         data = data if isinstance(data, dict) else {"messages": data}
         mode = "chat" if path.stem.endswith("_4") else "thinking"
         expected = path.with_name(path.stem.replace("input", "output") + ".txt").read_text("utf-8")
+        data["add_generation_prompt"] = data["messages"][-1]["role"] != "assistant"
         yield path.stem, ChatRequest(**data, chat_template_kwargs={"thinking_mode": mode}), expected
 
 

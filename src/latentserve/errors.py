@@ -16,9 +16,17 @@ class RequestError(LatentserveError, ValueError):
 class ContextError(RequestError):
     """The prompt does not fit the context. Agents shorten it if they are told so in their API's own way."""
 
-    def __init__(self, message: str, param: str | None = None, tokens: int = 0, limit: int = 0) -> None:
-        super().__init__(message, param)
-        self.overflow = tokens, limit  # of a huge prompt, only the tokens counted so far
+    def __init__(
+        self, limit: int, tokens: int, what: str, output: int = 0, param: str | None = None, or_more: bool = False
+    ) -> None:
+        """`what` is "messages" or "prompt". The words are OpenAI's, which clients match on."""
+        count = f"{tokens} tokens or more" if or_more else f"{tokens} tokens"
+        excess = f"your {what} resulted in {count}. Please reduce the length of the {what}"
+        if output:
+            shares = f"{tokens + output} tokens ({tokens} in the {what}, {output} in the completion)"
+            excess = f"you requested {shares}. Please reduce the length of the {what} or completion"
+        super().__init__(f"This model's maximum context length is {limit} tokens. However, {excess}.", param or what)
+        self.overflow = tokens, limit - max(output, 1)  # of a huge prompt, only the tokens counted so far
 
 
 class ConfigError(LatentserveError, ValueError):

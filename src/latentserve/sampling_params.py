@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any
@@ -12,6 +12,8 @@ from latentserve.errors import RequestError
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_IDS = 4096  # in `stop_token_ids` and in `logit_bias`
+MAX_BAD_WORDS = 1024
+CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 # name: (lowest, highest, whether the lowest itself is allowed)
 _NUMBERS = {
@@ -31,6 +33,8 @@ _INTEGERS = {
     "logprobs": (0, True),
     "prompt_logprobs": (0, True),
     "seed": (-(2**63), True),
+    "thinking_token_budget": (-1, True),
+    "truncate_prompt_tokens": (-1, True),
 }
 _SWITCHES = ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens")
 
@@ -50,21 +54,33 @@ def _require(holds: bool, name: str, wanted: str, value: object) -> None:
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """A constraint on the output. Set exactly one field."""
+    """A constraint on the output. Set exactly one of the first six fields."""
 
     json: dict[str, Any] | str | None = None
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    disable_any_whitespace: bool = False
+    strict: bool = True  # refuse a schema that cannot be enforced in full, rather than enforce the rest
+    source: str = field(default="structured_outputs", repr=False, compare=False)  # the field that errors name
 
     def __post_init__(self) -> None:
         self.check()
 
+    @property
+    def constraint(self) -> tuple[str, Any]:
+        """The field that is set, and its value."""
+        return next((kind, getattr(self, kind)) for kind in CONSTRAINTS if getattr(self, kind) not in (None, False))
+
     def check(self) -> None:
-        given = [field.name for field in fields(self) if getattr(self, field.name) not in (None, False)]
-        name = "structured_outputs"
-        _require(len(given) == 1, name, "exactly one of json, regex, choice, grammar and json_object", given)
+        given = [kind for kind in CONSTRAINTS if getattr(self, kind) not in (None, False)]
+        name = self.source
+        _require(len(given) == 1, name, f"exactly one of {', '.join(CONSTRAINTS)}", given)
+        for switch in ("disable_any_whitespace", "strict"):
+            value = getattr(self, switch)
+            _require(isinstance(value, bool), f"{name}.{switch}", "true or false", value)
         _require(isinstance(self.json, dict | str | None), f"{name}.json", "a JSON schema", self.json)
         _require(isinstance(self.regex, str | None), f"{name}.regex", "a string", self.regex)
         _require(isinstance(self.grammar, str | None), f"{name}.grammar", "a string", self.grammar)
@@ -108,6 +124,10 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True  # vLLM's fast tokenizers add none either way, and neither do we
     structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None  # -1 sets none
+    truncate_prompt_tokens: int | None = None  # keeps the last so many; -1 keeps what fits
 
     def __post_init__(self) -> None:
         self.check()
@@ -126,6 +146,7 @@ class SamplingParams:
         _require(
             isinstance(self.output_kind, RequestOutputKind), "output_kind", "a RequestOutputKind", self.output_kind
         )
+        self._check_bans()
         if self.logit_bias is not None:
             bias = self.logit_bias
             mapped = isinstance(bias, dict) and all(is_integer(key) and _is_number(bias[key]) for key in bias)
@@ -147,9 +168,21 @@ class SamplingParams:
             _require(fits, name, f"a 64-bit integer of at least {least}", value)
         for name in _SWITCHES:
             _require(isinstance(getattr(self, name), bool), name, "true or false", getattr(self, name))
+        _require(self.truncate_prompt_tokens != 0, "truncate_prompt_tokens", "positive, or -1", 0)
         if self.max_tokens is not None:
             wanted = f"at most max_tokens ({self.max_tokens})"
             _require(self.min_tokens <= self.max_tokens, "min_tokens", wanted, self.min_tokens)
+
+    def _check_bans(self) -> None:
+        if (ids := self.allowed_token_ids) is not None:
+            listed = isinstance(ids, list | tuple | set) and all(map(is_integer, ids))
+            _require(listed and bool(ids), "allowed_token_ids", "a list of one or more token ids", ids)
+        if (words := self.bad_words) is not None:
+            _require(isinstance(words, list | tuple), "bad_words", "a list of strings", words)
+            _require(len(words) <= MAX_BAD_WORDS, "bad_words", f"at most {MAX_BAD_WORDS} strings", len(words))
+            for word in words:
+                fits = isinstance(word, str) and bool(word) and len(word) <= MAX_STOP_LENGTH
+                _require(fits, "bad_words", f"made of strings of 1 to {MAX_STOP_LENGTH} characters", word)
 
     def _check_stops(self) -> None:
         _require(isinstance(self.stop, str | list | tuple | None), "stop", "a string or a list of them", self.stop)

@@ -157,7 +157,7 @@ def test_structured_outputs(llm):
         ({"prompt_token_ids": []}, {}, "empty"),
         ({"prompt_token_ids": [384]}, {}, "outside the vocabulary"),
         ({"prompt_token_ids": [1.0]}, {}, "integer"),
-        ({"prompt_token_ids": [1] * 512}, {}, "raise max_model_len"),
+        ({"prompt_token_ids": [1] * 512}, {}, "maximum context length is 512"),
         ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
         (None, {}, "not NoneType"),
         ("a", {"logprobs": 21}, "max_logprobs"),

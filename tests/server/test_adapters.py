@@ -53,7 +53,7 @@ def test_a_reply_becomes_typed_events(frontend, stream):
     assert [event.name for event in of(CallStart)] == ["weather"] and bool(of(CallArguments)) == stream
     assert json.loads("".join(event.arguments for event in of(CallStart, CallArguments))) == {"city": "Bern"}
     assert sum(len(event.token_ids) for event in of(Tokens)) == sequence.made
-    assert of(Usage)[-1] == Usage(0, len(sequence.request.prompt), 0, sequence.made)
+    assert of(Usage)[-1] == Usage(0, len(sequence.request.prompt), 0, sequence.made, reasoning_tokens=2)
     assert generation.read() == []
 
 

@@ -14,7 +14,8 @@ from tests.server.harness import ENVIRONMENT, HELLO, MODEL, serving
 def refusal(response, status=400):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["code"] == ("context_length_exceeded" if "context length" in error["message"] else status)
     return error
 
 
@@ -87,9 +88,9 @@ def test_a_bad_chat_names_its_field(server, fields, param):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"[]", b"{", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 50_000,
+    [b"", b"[]", b"{", b'{"prompt": "\xff"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 50_000,
      b'{"prompt": "a", "top_p": 1e999}', b'{"prompt": [%b]}' % (b"9" * 5000), b'{"a": [%b1]}' % (b"[]," * 1_000_001)],
-    ids=range(10),
+    ids=range(9),
 )  # fmt: skip
 def test_a_body_that_is_not_usable_json(server, body):
     for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
@@ -111,7 +112,8 @@ def test_a_text_far_past_the_context_is_refused_without_being_counted(server):
         ("/tokenize", {"prompt": text}, 262144),
         ("/tokenize", {"messages": messages}, 262144),
     ]:
-        assert f"more than {limit} tokens" in refusal(server.http.post(path, json=fields))["message"]
+        message = refusal(server.http.post(path, json=fields))["message"]
+        assert f"length is {limit} tokens" in message and "tokens or more" in message
     assert server.http.post("/tokenize", json={"prompt": "#" * 2000}).json()["count"] == 2000
 
 

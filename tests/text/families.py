@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from latentserve.text.chat.prompt import Chat, ChatRequest
+from latentserve.text.grammar.matcher import GrammarCompiler
 from latentserve.text.tokenizer.markers import REPLY_MARKERS
 from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
@@ -18,6 +19,7 @@ er+Ġin fun+ction "+c "+,Ġ" ,+Ġ2 /+Ġ< 1+,Ġ2 3+Ġ >+Ċ >+Ġ" T+h [+1,Ġ2 ]+,�
 e+x e+} e+ath g+Ġ g+_v h+Ã k+eĠ k+Ġ2 l+_c n+u n+am o+o o+keĠ p+ar s+Ġ s+on s+":Ġ s+tr t+oo u+eĠ u+e} v+okeĠ w+eath
 y+": {+"c
 """
+SPARE_IDS = 5  # the model's vocabulary is larger than the tokenizer's
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
 UNFLAGGED = ["<｜User｜>", "<｜Assistant｜>"]
 
@@ -123,6 +125,12 @@ def load(family, markers_are_tokens=True):
         return Chat(folder, tokenizer), tokenizer
 
 
+@cache
+def compiler(family="plain", markers_are_tokens=True):
+    tokenizer = load(family, markers_are_tokens)[1]
+    return GrammarCompiler(tokenizer, tokenizer.size + SPARE_IDS, [tokenizer.eos_id]), tokenizer
+
+
 def prepare(family, messages=None, markers_are_tokens=True, **request):
     return load(family, markers_are_tokens)[0].prepare(ChatRequest(messages or [user("Hi")], **request))
 
@@ -134,6 +142,10 @@ def user(content):
 def tool(name, properties=None, required=(), **schema):
     parameters = {"type": "object", "properties": properties or {}, "required": list(required)} | schema
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def strict(definition):
+    return definition | {"function": definition["function"] | {"strict": True}}
 
 
 def call(name, arguments, id="call_abc"):

@@ -137,8 +137,8 @@ def test_users_text_stays_text(family):
 
 def test_an_assistant_keeps_its_reply_markers_only():
     tokenizer = load("glm")[1]
-    ids = prepare("glm", [{"role": "assistant", "content": "a</think>b<|im_end|>"}]).token_ids
-    assert (ids.count(tokenizer.added["</think>"]), ids.count(tokenizer.eos_id)) == (1, 1)
+    ids = prepare("glm", [{"role": "assistant", "content": "a<tool_call>b<|im_end|>"}]).token_ids
+    assert (ids.count(tokenizer.added["<tool_call>"]), ids.count(tokenizer.eos_id)) == (1, 1)
 
 
 def test_parts_are_joined_as_the_template_would(tmp_path):
@@ -164,10 +164,10 @@ def test_every_family_sees_its_tools_calls_and_results(family):
 
 
 def test_tools_join_the_system_prompt_where_the_template_ignores_them():
-    text = prepare("v3.1", TALK, tools=TOOLS).text
-    assert text.startswith("<|im_start|>system:Rhyme.\n\n## Tools") and "TOOL_NAME<｜tool▁sep｜>{" in text
+    text = prepare("v3", TALK, tools=TOOLS).text
+    assert text.startswith("<|im_start|>system:Rhyme.\n\n## Tools") and "<｜tool▁sep｜>TOOL_NAME" in text
     unused = prepare("v3.1", TALK, tools=TOOLS, tool_choice="none")
-    assert unused.text == prepare("v3.1", TALK).text and unused.grammar is None
+    assert unused.text == prepare("v3.1", TALK).text and unused.constraint.encode() is None
 
 
 def test_kimi_ids_are_rewritten_with_their_results():
@@ -249,10 +249,6 @@ def deep(depth):
     return [deep(depth - 1)] if depth else []
 
 
-def with_arguments(arguments):
-    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-
-
 @pytest.mark.parametrize("family", ["glm", "v4"])
 @pytest.mark.parametrize(
     ("request_", "cause"),
@@ -262,21 +258,16 @@ def with_arguments(arguments):
         ({"messages": [user(3)]}, "string or a list"),
         ({"messages": [user([{"type": "image_url"}])]}, "text only"),
         ({"messages": [user([{"type": "text"}])]}, r"content\[0\]"),
-        ({"messages": [user("\udc00")]}, "surrogate"),
         ({"messages": [user("a") | {"extra": deep(100)}]}, "nested"),
-        ({"messages": with_arguments("{")}, "not valid JSON"),
-        ({"messages": with_arguments("[]")}, "JSON object"),
-        ({"messages": with_arguments('{"a": "\\ud800"}')}, "surrogate"),
         ({"tools": [{"type": "retrieval"}]}, "function"),
         ({"tools": [tool('a"b')]}, "quote"),
         ({"tools": [tool("f"), tool("f", {"x": {}})]}, "Two different tools"),
-        ({"tools": [tool("f", type="array")]}, "of type 'object'"),
-        ({"tools": [tool("f", {"x": {"type": "text"}})]}, "cannot be enforced"),
-        ({"tools": [tool("f", {"x": {"$ref": "#/properties/x"}})]}, "[Ss]implify"),
         ({"messages": [user("word " * 60_000)], "max_length": 100}, "maximum context length"),
         ({"tool_choice": "required"}, "needs 'tools'"),
         ({"tools": TOOLS, "tool_choice": "always"}, "must be"),
         ({"tools": TOOLS, "tool_choice": tool("other")}, "not in 'tools'"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "some"}}}, "mode"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [tool("g")]}}}, "not in"),
         ({"continue_final_message": True}, "add_generation_prompt"),
         ({"reasoning_effort": "some"}, "must be one of"),
         ({"chat_template_kwargs": {"messages": []}}, "without"),

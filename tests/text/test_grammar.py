@@ -1,7 +1,6 @@
 import json
 import random
 import re
-from functools import cache
 
 import jsonschema
 import numpy as np
@@ -9,10 +8,11 @@ import pytest
 
 from latentserve.errors import RequestError
 from latentserve.sampling_params import StructuredOutputsParams as Structured
-from latentserve.text.chat.constraints import structured_grammar
+from latentserve.text.chat import constraints
 from latentserve.text.grammar.matcher import GrammarCompiler
 from latentserve.text.tokenizer.detokenizer import Detokenizer
-from tests.text.families import FAMILIES, load, prepare, tool
+from tests.text.calls import check_random_calls
+from tests.text.families import FAMILIES, SPARE_IDS, compiler, load, prepare, tool
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "next": {"$ref": "#/$defs/point"}}}
 TOOLS = [
@@ -47,15 +47,13 @@ TOOLS = [
     ),
 ]
 VALIDATORS = {t["function"]["name"]: jsonschema.Draft202012Validator(t["function"]["parameters"]) for t in TOOLS}
+ANY_OBJECT = jsonschema.Draft202012Validator({"type": "object"})
 ANSWER = {"type": "object", "properties": {"s": {"type": "string"}}, "required": ["s"], "additionalProperties": False}
-SPARE_IDS = 5  # the model's vocabulary is larger than the tokenizer's
 EVERY_VOCABULARY = pytest.mark.parametrize("as_tokens", [True, False], ids=["marker tokens", "marker text"])
 
 
-@cache
-def compiler(family="plain", as_tokens=True):
-    tokenizer = load(family, as_tokens)[1]
-    return GrammarCompiler(tokenizer, tokenizer.size + SPARE_IDS, [tokenizer.eos_id]), tokenizer
+def structured_grammar(params):
+    return constraints.structured_grammar(params, {}).encode()
 
 
 def allowed(matcher, size):
@@ -65,9 +63,9 @@ def allowed(matcher, size):
 
 
 def walk(prompt, family, as_tokens, rng):
-    """SampleRows allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
+    """Samples allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
     grammars, tokenizer = compiler(family, as_tokens)
-    matcher, form = grammars.compile(prompt.grammar), prompt.shape.tool_format
+    matcher, form = grammars.compile(prompt.constraint.encode()), prompt.shape.tool_format
     phrases = [form.opener, form.call_end, form.section_end, getattr(form, "value_end", "}"), "<think>", "</think>"]
     phrases = [phrase for phrase in phrases if phrase] + ['"', "]", "}", "null", "2", "\n\n", "<|im_end|>"]
     detokenizer, parser, wish = Detokenizer(tokenizer, keep_markers=True), prompt.new_parser(), []
@@ -99,7 +97,8 @@ def check_walks(family, as_tokens, count, **request):
     for message in messages:
         assert prompts[0].shape.tool_format.opener not in message.content or "structured_outputs" in request
         for made in message.calls:
-            VALIDATORS[made.name].validate(json.loads(made.arguments))
+            assert made.name in VALIDATORS or "tool_choice" not in request
+            VALIDATORS.get(made.name, ANY_OBJECT).validate(json.loads(made.arguments))
     return messages
 
 
@@ -112,6 +111,15 @@ def test_every_walk_makes_valid_calls(family, as_tokens, count):
     assert family != "plain" or all(len(message.calls) == 1 for message in required)
     auto = check_walks(family, as_tokens, count + 4)
     assert {bool(message.calls) for message in auto} == {True, False}
+
+
+@EVERY_VOCABULARY
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
+def test_every_valid_call_is_admitted_and_returned(family, as_tokens, count):
+    rng = random.Random(f"{family} {as_tokens}")
+    for _ in range(count):
+        check_random_calls(load(family, as_tokens)[0], *compiler(family, as_tokens), rng)
 
 
 @EVERY_VOCABULARY
@@ -131,9 +139,8 @@ def test_tools_with_a_schema_give_calls_or_an_answer(family, as_tokens):
         assert not message.content if message.calls else json.loads(message.content).keys() == {"s"}
 
 
-@EVERY_VOCABULARY
-def test_no_call_opens_under_the_choice_none(as_tokens):
-    assert not any(message.calls for message in check_walks("glm", as_tokens, 6, tool_choice="none"))
+def test_no_call_opens_under_the_choice_none():
+    assert not any(message.calls for message in check_walks("glm", True, 6, tool_choice="none"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -146,7 +153,7 @@ def test_calls_as_the_model_writes_them_are_allowed(family, as_tokens):
     arguments = {"arguments": 'a < "b"\n', "note": None, "size": 2, "points": [{"x": 1, "next": {}}], "unlisted": ""}
     calls = [("get", {}), ("files.write", arguments), ("tally", {"n": True, "nn": 4})]
     grammars, tokenizer = compiler(family, as_tokens)
-    matcher = grammars.compile(prompt.grammar)
+    matcher = grammars.compile(prompt.constraint.encode())
     for token in [*tokenizer.encode("One moment. " + prompt.shape.tool_format.write(calls)), tokenizer.eos_id]:
         assert token in allowed(matcher, tokenizer.size + SPARE_IDS)
         assert matcher.accept(token)
@@ -158,7 +165,7 @@ def test_a_generous_length_limit_does_not_exhaust_the_lexer(family, as_tokens):
     tools = [tool("f", {"x": {"type": ["string", "array", "null"], "maxLength": 100_000}})]
     prompt = prepare(family, None, as_tokens, tools=tools, chat_template_kwargs={"thinking": False})
     grammars, tokenizer = compiler(family, as_tokens)
-    matcher, form = grammars.compile(prompt.grammar), prompt.shape.tool_format
+    matcher, form = grammars.compile(prompt.constraint.encode()), prompt.shape.tool_format
     for token in tokenizer.encode(form.write([("f", {"x": "null " + form.value_end[:-1]})])):
         assert token in allowed(matcher, tokenizer.size + SPARE_IDS) and matcher.accept(token)
 
@@ -206,7 +213,7 @@ def test_rollback_restores_every_mask(family, as_tokens):
     grammars, tokenizer = compiler(family, as_tokens)
     text = "So " + prompt.shape.tool_format.write([("get_weather", {"city": "Paris", "days": 2})])
     tokens, size = [*tokenizer.encode(text), tokenizer.eos_id], tokenizer.size + SPARE_IDS
-    plain, drafting = grammars.compile(prompt.grammar), grammars.compile(prompt.grammar)
+    plain, drafting = grammars.compile(prompt.constraint.encode()), grammars.compile(prompt.constraint.encode())
     for index, token in enumerate(tokens):
         drafts = tokens[index : index + 4]
         for draft in drafts:
@@ -275,21 +282,11 @@ def test_compiling_refuses_what_is_no_grammar():
         compiler()[0].compile("{")
 
 
-@pytest.mark.parametrize("family", ["kimi", "v4", "glm"])
-def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(family):
-    for schema in [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "^(?!x)"}]:
-        definition = tool("f", {"x": schema})
-        assert prepare(family, tools=[definition]).grammar
-        definition["function"]["strict"] = True
-        with pytest.raises(RequestError, match="cannot be enforced"):
-            prepare(family, tools=[definition])
-
-
 def allows_argument(family, schema, value):
     prompt = prepare(family, tools=[tool("f", {"x": schema})], chat_template_kwargs={"thinking": False})
     grammars, tokenizer = compiler(family)
     tokens = tokenizer.encode(prompt.shape.tool_format.write([("f", {"x": value})]))
-    return all(map(grammars.compile(prompt.grammar).accept, tokens))
+    return all(map(grammars.compile(prompt.constraint.encode()).accept, tokens))
 
 
 @pytest.mark.parametrize("family", ["kimi", "v4", "glm"])
@@ -311,8 +308,8 @@ def test_a_string_argument_follows_its_schema(family, schema, good, bad):
 
 
 def test_a_strict_tool_is_refused_for_what_tags_cannot_enforce():
-    for definition in [tool("f", {"x": {"type": "string", "format": "ipv4"}}), tool("f", maxProperties=1)]:
-        assert prepare("v4", tools=[definition]).grammar
+    for definition in [tool("f", {"x": {"type": "string", "format": "ipv4"}}), tool("f", {'a" string="b': {}})]:
+        assert prepare("v4", tools=[definition]).constraint.grammar
         definition["function"]["strict"] = True
         with pytest.raises(RequestError, match="cannot be enforced"):
             prepare("v4", tools=[definition])

@@ -52,7 +52,9 @@ def parse(prompt, pieces):
     """Joins the deltas as a client does."""
     parser = prompt.new_parser()
     reasoning, content, calls = "", "", []
-    for delta in [*map(parser.push, pieces), parser.finish()]:
+    for piece in [*pieces, None]:
+        parser.finish() if piece is None else parser.push(piece)
+        delta = parser.read()
         reasoning, content = reasoning + delta.reasoning, content + delta.content
         for part in delta.calls:
             assert (part.id is not None) == (part.name is not None) == (part.index == len(calls))
@@ -160,7 +162,8 @@ def test_glm_types_values_by_the_schema(schema, raw, value):
 def test_kimi_numbers_new_calls_after_the_earlier_ones():
     history = [user("Hi"), {"role": "assistant", "tool_calls": [call("ping", {})]}, {"role": "tool", "content": "ok"}]
     parser = prepare("kimi", history, tools=TOOLS).new_parser()
-    assert [made.id for made in parser.push(WIRE["kimi"]).calls] == ["functions.save:1", "functions.ping:2"]
+    parser.push(WIRE["kimi"])
+    assert [made.id for made in parser.read().calls] == ["functions.save:1", "functions.ping:2"]
 
 
 def test_a_structured_answer_may_spell_a_marker():

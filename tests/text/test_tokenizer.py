@@ -12,6 +12,7 @@ from latentserve.errors import ConfigError, RequestError
 from latentserve.text.generation_config import sampling_defaults, stop_ids
 from latentserve.text.tokenizer.detokenizer import Detokenizer
 from latentserve.text.tokenizer.markers import BREAK, MarkerSet
+from latentserve.text.tokenizer.stops import StopStrings
 from latentserve.text.tokenizer.vocabulary import load_tokenizer
 from tests.text.families import SPECIAL, load, write_folder
 
@@ -73,7 +74,10 @@ def test_encoding_matches_transformers(tmp_path, flag, post_processor):
     inner.save(str(tmp_path / "tokenizer.json"))
     ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     for wrapped in (True, False):
-        assert ours.encode(TEXT, wrapped) == theirs.encode(TEXT, add_special_tokens=wrapped)
+        # transformers 5 does not read `add_bos_token`, though DeepSeek's models were trained with the BOS.
+        start = [theirs.bos_token_id] if wrapped and flag and not post_processor else []
+        assert ours.encode(TEXT, wrapped) == start + theirs.encode(TEXT, add_special_tokens=wrapped)
+        assert ours.encode(SPECIAL[2] + "a").count(theirs.bos_token_id) == 1
         ids = ours.encode(TEXT)
         assert ours.decode(ids, wrapped) == theirs.decode(ids, skip_special_tokens=wrapped)
     assert (ours.size, ours.eos_id) == (len(theirs), theirs.eos_token_id)
@@ -105,7 +109,7 @@ def test_only_a_text_over_the_limit_is_refused_early():
     length = len(tokenizer.encode(text))
     assert len(text) > 4 * length  # or it would pass unread
     tokenizer.check_length(text, length, "prompt")
-    with pytest.raises(RequestError, match="more than 1000 tokens"):
+    with pytest.raises(RequestError, match=r"length is 1000 tokens.* tokens or more"):
         tokenizer.check_length(text, 1000, "prompt")
 
 
@@ -176,16 +180,15 @@ def test_no_marker_survives_disarming(text):
     assert len(markers.split(disarmed)) == 1 and disarmed.replace(BREAK, "") == text
 
 
-def stream(tokenizer, ids, **options):
-    detokenizer = Detokenizer(tokenizer, **options)
-    return [*map(detokenizer.push, ids), detokenizer.finish()], detokenizer.stop_reason
+def stream(tokenizer, ids, stop=(), **options):
+    detokenizer, stops = Detokenizer(tokenizer, **options), StopStrings(stop)
+    deltas = [stops.push(detokenizer.push(token)) for token in ids]
+    return [*deltas, stops.push(detokenizer.finish()) + stops.finish()], stops.found
 
 
-def stream_pieces(pieces, **options):
-    tokenizer = load("plain")[1]
-    detokenizer = Detokenizer(tokenizer, **options)
-    deltas = ["".join(map(detokenizer.push, tokenizer.encode(piece))) for piece in pieces]
-    return [*deltas, detokenizer.finish()], detokenizer.stop_reason
+def stream_pieces(pieces, stop, include_stop_str=False):
+    stops = StopStrings(stop, include_stop_str)
+    return [*map(stops.push, pieces), stops.finish()], stops.found
 
 
 @QUICK
@@ -223,8 +226,11 @@ def test_no_part_of_a_stop_string_is_streamed():
 
 
 def test_a_stop_string_counts_only_after_min_tokens():
-    deltas, reason = stream_pieces(["XYXYXY"], stop=["XY"], min_tokens=3)
-    assert ("".join(deltas), reason) == ("XY", "XY")
+    stops, text = StopStrings(["XY"]), ""
+    for count, piece in enumerate("XYXYXY", 1):
+        stops.active = count > 3
+        text += stops.push(piece)
+    assert (text, stops.found) == ("XY", "XY")
 
 
 @QUICK

@@ -69,7 +69,8 @@ class _Conversation:
                 printer.show(generation.read())
         finally:  # also after Ctrl-C, which keeps the reply so far
             self._engine.abort(generation)
-            printer.show(reply_events(0, parser.finish()))
+            parser.finish()
+            printer.show(reply_events(0, parser.read()))
             print(flush=True)
             if content := parser.message().content:
                 self._turns += [turn, {"role": "assistant", "content": content}]

@@ -144,6 +144,8 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tool-call-parser", metavar="NAME", help="the format of tool calls (default: the model's)")
     add("--reasoning-parser", metavar="NAME", help="the format of reasoning (default: the model's)")
     add("--generation-config", choices=["auto", "vllm"], help="vllm leaves out the model's own sampling defaults")
+    add("--override-generation-config", type=json_value, metavar="JSON", help="sampling defaults over the model's own")
+    add("--default-chat-template-kwargs", type=json_value, metavar="JSON", help="for requests that do not set them")
 
 
 def text_options(args: argparse.Namespace) -> TextOptions:

@@ -1,6 +1,6 @@
 """What a generation yields, in no API's shape. Events are copies, so any thread may encode them.
 
-A read gives, for each choice that has advanced:  [Start]  reply  Tokens  [Usage]  [the reply's held-back end]  [Finish]
+A read gives, for each choice that has advanced:  [Start]  reply  Tokens  [Usage]  [Finish]
 `Usage` is in a choice's first and last read. Unless the request is streamed there is one read, in which the
 reasoning, the text and each call are one event.
 """
@@ -56,6 +56,7 @@ class Usage(Event):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int  # so far
+    reasoning_tokens: int = 0  # among those
 
 
 @dataclass(slots=True)

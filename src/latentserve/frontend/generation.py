@@ -10,6 +10,7 @@ from latentserve.frontend.events import CallArguments, CallStart, Event, Finish,
 from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
 from latentserve.sampling_params import SamplingParams
 from latentserve.text.tokenizer.detokenizer import Detokenizer
+from latentserve.text.tokenizer.stops import StopStrings
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class GenerationRequest:
     continuous_usage: bool = False  # `Usage` in every read, not only the first and the last
     add_special_tokens: bool = True  # to raw texts
     prompt_only: bool = False  # the core always samples one token, which is then not reported
+    suffix: str | None = None  # the text after a raw prompt's gap, which the model fills
     priority: int = 0  # the lower, the earlier
     interactive: bool = True  # whether someone waits for it. If not, throughput alone counts.
 
@@ -48,10 +50,16 @@ class Choice:
         self, request: CoreRequest, prompt: Prompt, params: SamplingParams, detokenizer: Detokenizer | None
     ) -> None:
         self.request, self.prompt = request, prompt
-        self.parser = prompt.chat.new_parser() if prompt.chat else None
+        strings, include = params.stop_strings, params.include_stop_str_in_output
+        self._content_stops = StopStrings(strings, include)
+        self.parser = prompt.chat.new_parser(self._content_stops) if prompt.chat else None
+        if prompt.chat:  # a stop string that holds markup, such as `</think>`, is meant for the raw text
+            strings = [string for string in strings if prompt.chat.shape.is_markup(string)]
+        self._raw_stops = StopStrings(strings, include)
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
-        self.pieces: list[str] = []
+        self.pieces: list[str] = []  # of the raw text
+        self.reasoning_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.num_cached_tokens = 0
         self.finish_reason: str | None = None
@@ -90,13 +98,32 @@ class Choice:
     def _add_text(self, detokenizer: Detokenizer, text_ids: list[int], length: int) -> None:
         for token in text_ids:
             length += 1
-            self.pieces.append(detokenizer.push(token))
-            if detokenizer.stop_reason is not None:
-                self.finish_reason, self.stop_reason = "stop", detokenizer.stop_reason
+            self._raw_stops.active = self._content_stops.active = length > self._params.min_tokens
+            text = detokenizer.push(token)
+            self.pieces.append(self._raw_stops.push(text))
+            if self.parser is not None:
+                self.parser.push(text)
+                self.reasoning_tokens += self.parser.in_reasoning
+            if stop := self._raw_stops.found or self._content_stops.found:
+                self.finish_reason, self.stop_reason = "stop", stop
                 del self.token_ids[length:]
                 break
         if self.finish_reason is not None:
-            self.pieces.append(detokenizer.finish())
+            rest = "" if isinstance(self.stop_reason, str) else detokenizer.finish()
+            self.pieces.append(self._raw_stops.push(rest) + self._raw_stops.finish())
+            if self.parser is not None:
+                self.parser.push(rest)
+                self.parser.finish()
+            if (stop := self._content_stops.found) and not self._raw_stops.found:
+                self._cut_raw_text(stop)
+
+    def _cut_raw_text(self, stop: str) -> None:
+        """The stop string ends in the last token, unless the parser held it back as the possible start of markup."""
+        text = "".join(self.pieces)
+        start = text.find(stop, max(len(text) - len("".join(self.pieces[-2:])) - len(stop) + 1, 0))
+        start = text.rfind(stop) if start < 0 else start
+        self.pieces = [text[: start + len(stop) * self._params.include_stop_str_in_output]]
+        self.finish_reason, self.stop_reason = "stop", stop
 
 
 class Generation:
@@ -159,33 +186,27 @@ class Generation:
         tokens_read, pieces_read = cursor or (0, 0)
         count, reason, stop_reason = len(choice.token_ids), choice.finish_reason, choice.stop_reason
         self._cursors[index] = count, len(choice.pieces)
-        text, parser = "".join(choice.pieces[pieces_read:]), choice.parser
         if request.prompt_only:
-            text, count, reason, stop_reason = "", 0, "length", None
-        if parser is None:
-            if text:
-                events.append(Text(index, text))
-        elif request.stream:
-            events += reply_events(index, parser.push(text))
-        else:
-            parser.push(text)
-            parser.finish()
-            events += reply_events(index, parser.message())
+            count, reason, stop_reason = 0, "length", None
+        elif choice.parser is not None:
+            events += reply_events(index, choice.parser.read())
+        elif text := "".join(choice.pieces[pieces_read:]):
+            events.append(Text(index, text))
         events.append(Tokens(index, choice.token_ids[tokens_read:count], choice.logprobs[tokens_read:count]))
         if cursor is None or reason is not None or request.continuous_usage:
-            events.append(Usage(index, len(choice.request.prompt), choice.num_cached_tokens, count))
+            prompt_tokens = len(choice.request.prompt)
+            events.append(Usage(index, prompt_tokens, choice.num_cached_tokens, count, choice.reasoning_tokens))
         if reason is not None:
-            events += reply_events(index, parser.finish()) if parser else ()
-            events.append(Finish(index, reason, stop_reason, parser is not None and parser.has_calls))
+            events.append(Finish(index, reason, stop_reason, choice.parser is not None and choice.parser.has_calls))
 
 
 def reply_events(index: int, delta: "Delta") -> list[Event]:
+    """The rest of a call that is under way comes before any text that follows it."""
     events: list[Event] = [Reasoning(index, delta.reasoning)] if delta.reasoning else []
+    events += [CallArguments(index, call.index, call.arguments) for call in delta.calls if call.name is None]
     if delta.content:
         events.append(Text(index, delta.content))
     for call in delta.calls:
-        if call.name is None:
-            events.append(CallArguments(index, call.index, call.arguments))
-        else:
+        if call.name is not None:
             events.append(CallStart(index, call.index, call.id, call.name, call.arguments))
     return events

@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 from latentserve.checkpoint.files import find_folder, tokenizer_folder
 from latentserve.errors import ConfigError, ContextError, RequestError
 from latentserve.frontend.generation import Choice, Generation, GenerationRequest, Prompt
+from latentserve.frontend.restrictions import reasoning_place, restrictions
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineInfo
 from latentserve.protocol.request import CoreRequest, Sampling
 from latentserve.sampling_params import SamplingParams, is_integer
 from latentserve.text.generation_config import sampling_defaults, stop_ids
+from latentserve.text.infill import infill_prompt
+from latentserve.text.json_input import well_formed
 from latentserve.text.tokenizer.detokenizer import Detokenizer
 from latentserve.text.tokenizer.vocabulary import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
-    from latentserve.text.chat.prompt import Chat, ChatRequest
+    from latentserve.text.chat.prompt import Chat
 
 _SEEDS = 2**63
 _LEAST_TEMPERATURE = 1e-5  # below it, logits / temperature can overflow; greedy is its limit anyway
@@ -36,6 +39,8 @@ class TextOptions:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     generation_config: str = "auto"  # "vllm" leaves out the model's sampling defaults
+    override_generation_config: dict[str, Any] | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.chat_template_content_format not in ("auto", "string", "openai"):
@@ -54,12 +59,9 @@ class ModelText:
         self._tokenizer_folder = tokenizer_folder(options, self._folder)
         self.tokenizer = None if options.skip_tokenizer_init else load_tokenizer(self._tokenizer_folder)
         self.stop_ids = stop_ids(self._folder, self.tokenizer, self._overrides)
-        self.sampling_defaults = sampling_defaults(self._folder) if text_options.generation_config == "auto" else {}
-        try:
-            SamplingParams(**self.sampling_defaults)
-        except RequestError as error:  # or every request would be blamed for it
-            message = f"In generation_config.json, {error} Correct it, or set generation_config to vllm."
-            raise ConfigError(message) from None
+        override = text_options.override_generation_config
+        self.sampling_defaults = sampling_defaults(self._folder, text_options.generation_config == "auto", override)
+        self.max_new_tokens: int | None = (override or {}).get("max_new_tokens")  # as in vLLM, it also caps requests
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -79,6 +81,7 @@ class ModelText:
             tool_call_parser=self._options.tool_call_parser,
             reasoning_parser=self._options.reasoning_parser,
             overrides=self._overrides,
+            default_variables=self._options.default_chat_template_kwargs,
         )
 
 
@@ -91,17 +94,18 @@ class Frontend:
         self._max_logprobs = min(options.max_logprobs, info.vocab_size)
         self._stop_ids = [token for token in text.stop_ids if 0 <= token < info.vocab_size]
         self._has_priorities = options.scheduling_policy == "priority"
+        self._max_untruncated = max(2 * info.max_model_len, 1 << 20)  # tokens of a text that may yet be truncated
         self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
 
     def generation(self, request: GenerationRequest) -> Generation:
         """Checked and ready to run. Blocks for as long as tokenising takes."""
         priority = self._priority(request.priority)
-        sources = request.source if isinstance(request.source, list) else [self._chat_prompt(request.source, request)]
+        request.params.check()
         prompts = []
-        for source in sources:  # the first that is too long spares the tokenising of the rest
-            made = isinstance(source, Prompt)
-            prompts.append(source if made else self.prompt(source, request.cache_salt, request.add_special_tokens))
+        for source in request.source if isinstance(request.source, list) else [request.source]:
+            prompts.append(self._truncated(self._prompt_for(source, request), request))
+            # The first that is too long spares the tokenising of the rest.
             self._room_after(prompts[-1], request.params.max_tokens, request.max_tokens_field)
         choices: list[Choice] = []
         for prompt in prompts:
@@ -111,14 +115,16 @@ class Frontend:
             choice.request = replace(choice.request, priority=priority, group=group, interactive=request.interactive)
         return Generation(request, choices, self.text.tokenizer)
 
-    def prompt(self, source: Any, cache_salt: str | None = None, add_special_tokens: bool = True) -> Prompt:
-        """From text or token ids."""
+    def prompt(
+        self, source: Any, cache_salt: str | None = None, add_special_tokens: bool = True, limit: int | None = None
+    ) -> Prompt:
+        """From text or token ids. A text of far more than `limit` tokens is refused before all of it is tokenised."""
         if not isinstance(source, str):
             return Prompt(self.token_ids(source, "prompt"), None, cache_salt)
         if not source:
             raise RequestError("The prompt is empty: give it at least one token.", "prompt")
-        tokenizer = self.text.need_tokenizer("A text prompt")
-        tokenizer.check_length(source, self.info.max_model_len, "prompt")
+        tokenizer, source = self.text.need_tokenizer("A text prompt"), well_formed(source)
+        tokenizer.check_length(source, limit or self._max_untruncated, "prompt")
         return Prompt(tokenizer.encode(source, add_special_tokens), source, cache_salt)
 
     def token_ids(self, source: Any, name: str) -> list[int]:
@@ -139,16 +145,14 @@ class Frontend:
 
         `like` is the first choice of an earlier prompt with the same `params`, whose biases and grammar are shared.
         """
-        if like is None:
-            params.check()
         room = self._room_after(prompt)
         self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
         if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
             raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
-        max_tokens = min(int(params.max_tokens or room), room)
+        max_tokens = min(int(params.max_tokens or room), room, self.text.max_new_tokens or room)
         sampling = like.request.sampling if like else self._sampling(params)
-        grammar = like.request.grammar if like and like.prompt.chat is prompt.chat else self._grammar(prompt, params)
-        keep_markers = prompt.chat is not None or grammar is not None
+        grammar = self._grammar(prompt, params, like)
+        keep_markers = prompt.chat is not None or params.structured_outputs is not None
         choices = []
         for index in range(params.n):
             seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else int(params.seed or 0) + index
@@ -158,10 +162,26 @@ class Frontend:
             choices.append(Choice(request, prompt, params, self._detokenizer(params, keep_markers)))
         return choices
 
-    def _chat_prompt(self, conversation: "ChatRequest", request: GenerationRequest) -> Prompt:
-        constraint, limit = request.params.structured_outputs, self.info.max_model_len
-        chat = self.text.chat.prepare(replace(conversation, structured_outputs=constraint, max_length=limit))
-        return Prompt(chat.token_ids, chat.text, request.cache_salt, chat)
+    def _prompt_for(self, source: Any, request: GenerationRequest) -> Prompt:
+        params, limit = request.params, self.info.max_model_len
+        if params.truncate_prompt_tokens is not None:
+            limit = self._max_untruncated
+        if isinstance(source, Prompt):
+            return source
+        if not isinstance(request.source, list):
+            conversation = replace(source, structured_outputs=params.structured_outputs, max_length=limit)
+            chat = self.text.chat.prepare(conversation)
+            return Prompt(chat.token_ids, chat.text, request.cache_salt, chat)
+        if request.suffix:
+            source = infill_prompt(source, request.suffix, self.text.need_tokenizer("suffix"))
+        return self.prompt(source, request.cache_salt, request.add_special_tokens, limit)
+
+    def _truncated(self, prompt: Prompt, request: GenerationRequest) -> Prompt:
+        if (kept := request.params.truncate_prompt_tokens) == -1:
+            kept = max(self.info.max_model_len - (request.params.max_tokens or 1), 1)
+        if kept is None or len(prompt.token_ids) <= kept:
+            return prompt
+        return replace(prompt, token_ids=prompt.token_ids[-kept:], text=None)
 
     def _priority(self, priority: int) -> int:
         if not is_integer(priority) or not -(2**63) <= priority < 2**63:
@@ -175,20 +195,11 @@ class Frontend:
         length, limit = len(prompt.token_ids), self.info.max_model_len
         if length == 0:
             raise RequestError("The prompt is empty: give it at least one token.", "prompt")
-        if length >= limit:
-            raise ContextError(
-                f"This model's maximum context length is {limit} tokens. The prompt has {length}, which leaves "
-                "no room for output. Shorten it, or raise max_model_len.",
-                "prompt",
-                length,
-                limit - 1,
-            )
-        if field is not None and length + (max_tokens or 0) > limit:  # clients match on these words
-            raise RequestError(
-                f"This model's maximum context length is {limit} tokens. However, you requested {max_tokens} output "
-                f"tokens after a prompt of {length}. Shorten the prompt, or lower {field}.",
-                field,
-            )
+        what = "messages" if prompt.chat else "prompt"
+        if length > limit:
+            raise ContextError(limit, length, what)
+        if length + (output := (max_tokens if field else None) or 1) > limit:
+            raise ContextError(limit, length, what, output, field if length < limit else None)
         return limit - length
 
     def _check_vocabulary(self, ids: Iterable[int], name: str) -> None:
@@ -227,25 +238,18 @@ class Frontend:
             )
         return None if count is None else int(count)
 
-    def _grammar(self, prompt: Prompt, params: SamplingParams) -> str | None:
-        if prompt.chat is not None:
-            return prompt.chat.grammar  # it holds the constraint, placed after the reasoning
-        if params.structured_outputs is None:
-            return None
-        from latentserve.text.chat.constraints import structured_grammar  # llguidance
-
-        self.text.need_tokenizer("Structured output")
-        return structured_grammar(params.structured_outputs)
+    def _grammar(self, prompt: Prompt, params: SamplingParams, like: Choice | None) -> str | None:
+        tokenizer = self.text.tokenizer
+        if like and reasoning_place(prompt, params, tokenizer) == reasoning_place(like.prompt, params, tokenizer):
+            return like.request.grammar
+        for name in ("structured_outputs", "bad_words", "thinking_token_budget"):
+            if getattr(params, name) not in (None, []):
+                self.text.need_tokenizer(name)
+        self._check_vocabulary(params.allowed_token_ids or (), "allowed_token_ids")
+        return restrictions(prompt, params, tokenizer)
 
     def _detokenizer(self, params: SamplingParams, keep_markers: bool) -> Detokenizer | None:
-        stop = params.stop_strings
-        if not params.detokenize or (self.text.tokenizer is None and not stop):
+        if not params.detokenize or (self.text.tokenizer is None and not params.stop_strings):
             return None
-        return Detokenizer(
-            self.text.need_tokenizer("A stop string"),
-            stop=stop,
-            min_tokens=params.min_tokens,
-            include_stop_str=params.include_stop_str_in_output,
-            skip_special_tokens=params.skip_special_tokens,
-            keep_markers=keep_markers,
-        )
+        tokenizer = self.text.need_tokenizer("A stop string")
+        return Detokenizer(tokenizer, skip_special_tokens=params.skip_special_tokens, keep_markers=keep_markers)

@@ -90,7 +90,7 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         **unused: Any,
     ) -> list[RequestOutput]:
-        """One result a conversation. The text is the model's own: reasoning and tool calls are not split off."""
+        """One result a conversation. Each output has the model's raw text, and its reasoning, content and calls."""
         from latentserve.text.chat.prompt import ChatRequest
 
         check_unused(unused)

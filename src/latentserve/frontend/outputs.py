@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` return. Names and shapes are vLLM's."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from latentserve.frontend.generation import Generation
 from latentserve.protocol.request import TokenLogprobs
@@ -26,6 +27,10 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None  # the request's own stop string or stop id, if one ended it
+    # Only from `LLM.chat`: the text, parsed. The calls have OpenAI's form, so they can go into the next request.
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -74,6 +79,13 @@ class OutputStream:
         token_ids, logprobs = choice.token_ids[len(total.token_ids) :], choice.logprobs[len(total.token_ids) :]
         reason = choice.finish_reason or ("abort" if aborted else None)
         new = CompletionOutput(index, text, token_ids, None, None, reason, choice.stop_reason)
+        if choice.parser is not None:
+            message = choice.parser.message()
+            new.reasoning, new.content = message.reasoning or None, message.content
+            new.tool_calls = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.calls
+            ] or None
         if self._params.logprobs is not None:
             new.logprobs = [_table(*each, self._tokenizer) for each in zip(token_ids, logprobs, strict=True)]
             new.cumulative_logprob = sum((each.logprob for each in logprobs), total.cumulative_logprob or 0.0)

@@ -1,5 +1,6 @@
 """JSON in and out. One call into the library holds the GIL, and so every stream, so no call is given too much."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,14 @@ MAX_JSON_BRACKETS = 1_000_000
 MAX_JSON_KEYS = 1 << 18
 MAX_JSON_VALUES = 1 << 21
 _SLICE_BYTES = 1 << 16
+_LONE_SURROGATE = re.compile(rb"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 def load_json(raw: bytes, max_values: int = MAX_JSON_VALUES) -> dict[str, Any]:
     _check_counts(raw, max_values)
     too_deep = RequestError(f"The body's JSON is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it.")
     try:
-        document = msgspec.json.decode(raw)
+        document = _decode(raw)
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, ValueError) as error:
@@ -51,6 +53,14 @@ def encode_in_pieces(value: Any, pieces: int = 64) -> Iterator[bytes]:
         yield b"]"
     else:
         yield msgspec.json.encode(value)
+
+
+def _decode(raw: bytes) -> Any:
+    """Half of a character, as JavaScript's `slice` leaves it, becomes U+FFFD."""
+    try:
+        return msgspec.json.decode(raw)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(_LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", raw))
 
 
 def _check_counts(raw: bytes, max_values: int) -> None:

@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from latentserve.errors import ConfigError
+from latentserve.errors import ConfigError, RequestError
+from latentserve.sampling_params import SamplingParams
 from latentserve.text.tokenizer.vocabulary import Tokenizer, read_optional_json
 
 # By key of generation_config.json: the sampling parameter and its type.
@@ -14,6 +15,8 @@ _DEFAULTS: dict[str, tuple[str, type]] = {
     "top_k": ("top_k", int),
     "min_p": ("min_p", float),
     "repetition_penalty": ("repetition_penalty", float),
+    "presence_penalty": ("presence_penalty", float),
+    "frequency_penalty": ("frequency_penalty", float),
     "max_new_tokens": ("max_tokens", int),
 }
 
@@ -42,15 +45,31 @@ def stop_ids(
     return tuple(sorted(ids))
 
 
-def sampling_defaults(folder: Path) -> dict[str, Any]:
-    """Keyed by the names of `SamplingParams`."""
-    path = folder / "generation_config.json"
-    config = read_optional_json(path)
+def _sampling_values(config: dict[str, Any], source: str) -> dict[str, Any]:
+    """From the keys of generation_config.json to the names of `SamplingParams`."""
     defaults = {}
     for key, (name, kind) in _DEFAULTS.items():
         if (value := config.get(key)) is None:
             continue
         if type(value) not in (int, kind) or not -math.inf < value < math.inf:
-            raise ConfigError(f"'{key}' in {path} is {value!r}. Make it {'an integer' if kind is int else 'a number'}.")
+            wanted = "an integer" if kind is int else "a number"
+            raise ConfigError(f"'{key}' in {source} is {value!r}. Make it {wanted}.")
         defaults[name] = kind(value)
+    return defaults
+
+
+def sampling_defaults(folder: Path, use_file: bool = True, override: Any = None) -> dict[str, Any]:
+    """The checkpoint's sampling defaults, with `override_generation_config` on top."""
+    override = override or {}
+    if not isinstance(override, dict) or override.keys() - _DEFAULTS.keys():
+        raise ConfigError(f"override_generation_config must be an object with keys among {', '.join(_DEFAULTS)}.")
+    path = folder / "generation_config.json"
+    defaults = _sampling_values(read_optional_json(path), str(path)) if use_file else {}
+    defaults |= _sampling_values(override, "override_generation_config")
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:  # or every request would be blamed for it
+        if ("max_new_tokens" if error.param == "max_tokens" else error.param) in override:
+            raise ConfigError(f"In override_generation_config, {error}") from None
+        raise ConfigError(f"In generation_config.json, {error} Correct it, or set generation_config to vllm.") from None
     return defaults

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from latentserve.errors import RequestError
 from latentserve.frontend.generation import GenerationRequest
-from latentserve.sampling_params import SamplingParams, StructuredOutputsParams
+from latentserve.sampling_params import CONSTRAINTS, SamplingParams, StructuredOutputsParams
 from latentserve.server.service import Body, Json
 from latentserve.text.chat.prompt import ChatRequest
 
@@ -20,15 +20,14 @@ _DEFAULT_COMPLETION_TOKENS = 16
 # Options of OpenAI, vLLM or SGLang that would change the answer, by their remedy.
 _UNSUPPORTED = {
     "Use n, and choose by the logprobs.": "best_of use_beam_search",
-    "Put the model's fill-in-the-middle markers in the prompt.": "suffix",
+    "Use it with /v1/completions.": "suffix",
     "Start the server with --chat-template.": "chat_template",
-    "Shorten the prompt; /tokenize counts its tokens.": "truncate_prompt_tokens",
-    "Use logit_bias or structured_outputs.": "allowed_token_ids bad_words",
+    "A prompt is truncated from the left.": "truncation_side",
     "Only text is produced.": "modalities audio",
-    "Use max_tokens.": "thinking_token_budget repetition_detection",
+    "Use max_tokens.": "repetition_detection",
     "Use tools and tool_choice.": "functions function_call",
     "Use structured_outputs or response_format.": "guided_json guided_regex guided_choice guided_grammar "
-    "guided_whitespace_pattern structural_tag json_schema regex ebnf",
+    "guided_whitespace_pattern json_schema regex ebnf",
     "Use stop.": "stop_regex",
     "Use include_stop_str_in_output.": "no_stop_trim",
     "Use cache_salt.": "extra_key",
@@ -50,6 +49,7 @@ _NEUTRAL = {
     "modalities": ["text"],
     "verbosity": "medium",
     "separate_reasoning": True,
+    "truncation_side": "left",
 }
 # Notes for the provider's own books. They say nothing about the answer.
 _BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "rid"}
@@ -77,11 +77,23 @@ class StreamOptions(BaseModel):
 
 class JsonSchemaFormat(BaseModel):
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
+    model_config = ConfigDict(extra="allow")  # a structural tag stands here whole
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
+
+    def constraint(self) -> Json:
+        """Fields of `StructuredOutputsParams`."""
+        if self.type == "json_schema":
+            if self.json_schema is None or self.json_schema.json_schema is None:
+                raise RequestError("A response_format of type json_schema needs json_schema.schema.", "response_format")
+            return {"json": self.json_schema.json_schema, "strict": bool(self.json_schema.strict)}
+        if self.type == "structural_tag":
+            return {"structural_tag": self.model_extra, "strict": False}
+        return {"json_object": True} if self.type == "json_object" else {}
 
 
 class GenerationBody(OpenAIBody):
@@ -108,6 +120,11 @@ class GenerationBody(OpenAIBody):
     prompt_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
+    bad_words: SkipValidation[list[str] | None] = None
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
     echo: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -123,32 +140,33 @@ class GenerationBody(OpenAIBody):
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
         given = {each.name: self.__dict__.get(each.name) for each in fields(SamplingParams)}
         given |= {"stop": None if self.stop == "" else self.stop, "structured_outputs": self.constraint(), **resolved}
+        given["allowed_token_ids"] = None if self.allowed_token_ids == [] else self.allowed_token_ids
         values = {"max_tokens": None, **defaults, **{name: value for name, value in given.items() if value is not None}}
         continuous = bool(self.stream_options and self.stream_options.continuous_usage_stats)
         params, priority = SamplingParams(**values), self.priority or 0
         return GenerationRequest(source, params, self.stream, self.cache_salt, field, continuous, priority=priority)
 
     def constraint(self) -> StructuredOutputsParams | None:
-        form = self.response_format or ResponseFormat(type="text")
-        from_format = StructuredOutputsParams(json_object=True) if form.type == "json_object" else None
-        if form.type == "json_schema":
-            if form.json_schema is None or form.json_schema.json_schema is None:
-                raise RequestError("A response_format of type json_schema needs json_schema.schema.", "response_format")
-            from_format = StructuredOutputsParams(json=form.json_schema.json_schema)
-        given = {name: value for name, value in (self.structured_outputs or {}).items() if value not in (None, False)}
-        if not given:
-            return from_format
-        if from_format is not None:
-            raise RequestError("Give response_format or structured_outputs, not both.", "structured_outputs")
-        known = [field.name for field in fields(StructuredOutputsParams)]
+        known, extra = [*CONSTRAINTS, "disable_any_whitespace", "strict"], self.structured_outputs or {}
+        given = {name: value for name, value in extra.items() if value not in (None, False)}
         if unknown := sorted(given.keys() - set(known)):
             message = f"structured_outputs.{unknown[0]:.80} is not supported. Use one of {', '.join(known)}."
             raise RequestError(message, "structured_outputs")
-        return StructuredOutputsParams(**given)
+        forms = {
+            "response_format": self.response_format.constraint() if self.response_format else {},
+            "structural_tag": {"structural_tag": self.structural_tag, "strict": False} if self.structural_tag else {},
+            "structured_outputs": {kind: given[kind] for kind in CONSTRAINTS if kind in given},
+        }
+        sources = [name for name, form in forms.items() if form]
+        if len(sources) > 1:
+            raise RequestError(f"Give {sources[0]} or {sources[1]}, not both.", sources[1])
+        given |= {"strict": False} if extra.get("strict") is False else {}
+        return StructuredOutputsParams(**forms[sources[0]] | given, source=sources[0]) if sources else None
 
 
 class CompletionBody(GenerationBody):
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]] = Field(examples=["Once upon a time"])
+    suffix: str | None = None
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -160,7 +178,9 @@ class CompletionBody(GenerationBody):
         max_tokens = 1 if prompt_only else max_tokens
         echoed = self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
         request = self.request([], field, sampling_defaults, max_tokens=max_tokens, prompt_logprobs=echoed)
-        prompt = self.prompt
+        if self.suffix and self.echo:
+            raise RequestError("echo cannot be used with suffix.", "suffix")
+        prompt, request.suffix = self.prompt, self.suffix
         if not isinstance(prompt, str | list):
             raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
         several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
@@ -174,7 +194,29 @@ class Thinking(BaseModel):
     """The switch of the makers' own APIs."""
 
     model_config = ConfigDict(extra="forbid")
-    type: Literal["enabled", "disabled"]
+    type: Literal["enabled", "adaptive", "auto", "disabled"] | None = None
+    budget_tokens: int | None = Field(default=None, ge=-1)
+    clear_thinking: bool | None = None  # GLM's. False keeps the reasoning of earlier turns in the prompt
+    keep: Literal["all"] | None = None  # Kimi's word for the same
+    display: Literal["summarized", "omitted"] | None = None
+
+    def variables(self) -> Json:
+        switch = {"thinking": self.type != "disabled"} if self.type else {}
+        clears = False if self.keep else self.clear_thinking
+        return switch if clears is None else switch | {"clear_thinking": clears}
+
+
+class ReasoningOptions(BaseModel):
+    """The same in OpenRouter's form, which agents send to any server."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = Field(default=None, ge=-1)
+    exclude: bool | None = None
+
+    def variables(self) -> Json:
+        thinks = True if self.enabled is None and self.max_tokens else self.enabled
+        return {} if thinks is None else {"thinking": thinks}
 
 
 class TemplateFields(BaseModel):
@@ -183,17 +225,22 @@ class TemplateFields(BaseModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
-    thinking: Thinking | None = None
+    reasoning_effort: str | None = None
+    thinking: Thinking = Thinking()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    enable_thinking: bool | None = None
 
     def conversation(self, messages: Any, max_length: int | None = None) -> ChatRequest:
         given = self.add_generation_prompt
-        switch = {"thinking": self.thinking.type == "enabled"} if self.thinking else {}
+        switches = {"enable_thinking": self.enable_thinking} if self.enable_thinking is not None else {}
+        switches |= self.reasoning.variables() | self.thinking.variables()
         return ChatRequest(
             messages=messages,
             tools=self.tools,
             add_generation_prompt=not self.continue_final_message if given is None else given,
             continue_final_message=self.continue_final_message,
-            chat_template_kwargs=switch | (self.chat_template_kwargs or {}),
+            chat_template_kwargs=switches | (self.chat_template_kwargs or {}),
+            reasoning_effort=self.reasoning_effort or self.reasoning.effort,
             add_special_tokens=bool(self.add_special_tokens),
             max_length=max_length,
         )
@@ -209,8 +256,11 @@ class ChatBody(GenerationBody, TemplateFields):
     top_logprobs: int | None = Field(None, ge=0)
     tool_choice: SkipValidation[str | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
     include_reasoning: bool = True
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not self.reasoning.exclude and self.thinking.display != "omitted"
 
     def to_request(self, sampling_defaults: Json) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
@@ -219,9 +269,11 @@ class ChatBody(GenerationBody, TemplateFields):
         max_tokens, logprobs = getattr(self, field), (self.top_logprobs or 0) if self.logprobs else None
         chat = self.conversation(self.messages)
         chat.tool_choice, chat.parallel_tool_calls = self.tool_choice, self.parallel_tool_calls
-        chat.reasoning_effort = self.reasoning_effort
         named = None if max_tokens is None else field
-        return self.request(chat, named, sampling_defaults, max_tokens=max_tokens, logprobs=logprobs)
+        budgets = [self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens]
+        budget = next((each for each in budgets if each is not None), None)
+        resolved = {"max_tokens": max_tokens, "logprobs": logprobs, "thinking_token_budget": budget}
+        return self.request(chat, named, sampling_defaults, **resolved)
 
 
 class TokenizeBody(OpenAIBody, TemplateFields):

@@ -31,7 +31,8 @@ _ERROR_TYPES = {
 
 def error_body(failure: Failure) -> Json:
     kind = _ERROR_TYPES.get(failure.status, "BadRequestError")
-    return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.status}}
+    code = "context_length_exceeded" if failure.overflow else failure.status
+    return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": code}}
 
 
 class _Encoder(ABC, Generic[BodyType]):
@@ -81,6 +82,7 @@ class _Encoder(ABC, Generic[BodyType]):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in usages)},
         }
 
     def _choice(self, key: str, value: Any, logprobs: Json | None, tokens: Tokens, finish: Finish | None) -> Json:
@@ -113,6 +115,7 @@ class ChatEncoder(_Encoder[ChatBody]):
     def __init__(self, body: ChatBody, model: str, generation: Generation) -> None:
         super().__init__(body, model, generation, "chatcmpl", "chat.completion" + (".chunk" if body.stream else ""))
         self._named_choice = isinstance(body.tool_choice, dict) and body.tool_choice.get("type") == "function"
+        self._shows_reasoning = body.shows_reasoning
         self._echo = _last_reply(body.messages) if body.echo else ""
         self._prompt_ids = {"prompt_token_ids": generation.choices[0].request.prompt} if body.return_token_ids else {}
 
@@ -129,7 +132,7 @@ class ChatEncoder(_Encoder[ChatBody]):
             "content": content if content or not has_other else None,
             "reasoning": delta.get("reasoning"),
             "reasoning_content": delta.get("reasoning"),
-            "tool_calls": [_call(event) for event in events if isinstance(event, CallStart)],
+            "tool_calls": [_call(event) for event in events if isinstance(event, CallStart)] or None,
         }
         return choice
 
@@ -142,30 +145,25 @@ class ChatEncoder(_Encoder[ChatBody]):
                 case Text():
                     delta["content"] = event.text
                 case Tokens():
-                    tokens, reply, delta = event, delta, {}
-                case Reasoning() if self._body.include_reasoning:
+                    tokens = event
+                case Reasoning() if self._shows_reasoning:
                     delta["reasoning"] = delta["reasoning_content"] = event.text
                 case CallArguments() | CallStart():
                     delta.setdefault("tool_calls", []).append({"index": event.call, **_call(event)})
                 case Start():
-                    opening = {"role": "assistant", "content": self._echo}
-                    chunks.append(self._plain_chunk(event.index, opening) | self._prompt_ids)
+                    opening = {"index": event.index, "delta": {"role": "assistant", "content": self._echo}}
+                    chunks.append({"choices": [opening | {"logprobs": None, "finish_reason": None}]} | self._prompt_ids)
                 case Usage():
                     self._usages[event.index] = event
                 case Finish():
                     finish = event
-        if reply and delta:  # what the parser had held back may continue the same field, so it has its own chunk
-            chunks.append(self._plain_chunk(tokens.index, reply))
-        if (delta := delta or reply) or finish or self._body.logprobs or self._body.return_token_ids:
+        if delta or finish or self._body.logprobs or self._body.return_token_ids:
             logprobs = self._body.logprobs and {"content": [*map(self._position, tokens.token_ids, tokens.logprobs)]}
             choice = self._choice("delta", delta, logprobs or None, tokens, finish)
             if finish and finish.reason == "stop" and finish.has_calls and not self._named_choice:
                 choice["finish_reason"] = "tool_calls"
             chunks.append({"choices": [choice]})
         return chunks
-
-    def _plain_chunk(self, index: int, delta: Json) -> Json:
-        return {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}
 
     def _position(self, token: int, logprobs: TokenLogprobs) -> Json:
         likeliest = [*map(self._token, logprobs.top_ids, logprobs.top_logprobs)]
@@ -231,4 +229,5 @@ def _call(call: CallStart | CallArguments) -> Json:
 def _last_reply(messages: list[dict[str, Any]]) -> str:
     """What `echo` puts before the answer: the assistant message that it continues."""
     content = messages[-1].get("content") if messages[-1].get("role") == "assistant" else None
-    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else content or ""
+    parts = content if isinstance(content, list) else [content or ""]
+    return "".join(part if isinstance(part, str) else part.get("text") or "" for part in parts)

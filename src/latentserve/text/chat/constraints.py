@@ -1,4 +1,4 @@
-"""From a request to the grammar that its output must follow. `grammar` enforces it."""
+"""From a request to the constraint that its output must follow. `grammar` enforces it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,66 +6,80 @@ from typing import Any
 from latentserve.errors import RequestError
 from latentserve.sampling_params import StructuredOutputsParams
 from latentserve.text.chat.reply import ReplyShape
+from latentserve.text.grammar.constraint import Constraint
+from latentserve.text.grammar.json_rules import JsonRules
 from latentserve.text.grammar.lark import GrammarWriter, either, quoted, regex
 from latentserve.text.grammar.limits import MAX_REGEX_CHARACTERS, check_lark_size, check_limit
+from latentserve.text.grammar.schema import Schema
+from latentserve.text.grammar.structural_tag import StructuralTag
+from latentserve.text.grammar.values import ANY_OBJECT
 from latentserve.text.json_input import check_json, parse_json
 from latentserve.text.tokenizer.markers import END_THINK, THINK
 
-_PARAM = "structured_outputs"
 
-
-def structured_grammar(params: StructuredOutputsParams) -> str:
+def structured_grammar(params: StructuredOutputsParams, marker_tokens: Mapping[str, int]) -> Constraint:
     """For a completion, which has no reasoning and no calls."""
-    writer = GrammarWriter({}, _PARAM)
+    writer = GrammarWriter(marker_tokens, params.source)
     return writer.finish(_structured(writer, params))
 
 
-def reply_grammar(shape: ReplyShape, params: StructuredOutputsParams | None, marker_tokens: Mapping[str, int]) -> str:
+def reply_grammar(
+    shape: ReplyShape, params: StructuredOutputsParams | None, marker_tokens: Mapping[str, int]
+) -> Constraint:
     """For a chat reply: any reasoning, then the answer."""
     form, choice = shape.tool_format, shape.tool_choice
-    writer = GrammarWriter(marker_tokens, "tools" if choice.tools else _PARAM)
+    writer = GrammarWriter(marker_tokens, params.source if params and not choice.tools else "tools")
+    if params is None and choice.mode == "none":
+        # Kept from an opener of one token, a model answers in words. Kept from the middle of one, it writes the
+        # rest of the markup as content; so there it may write its call, which the parser drops.
+        return writer.finish(writer.text()) if form.opener in marker_tokens else Constraint()
     if params is not None and choice.tools:
-        structured_grammar(params)  # so that its faults are not laid on the tools
-    answers = []
-    if choice.mode != "required":
-        answers.append(writer.text_without(form.opener) if params is None else _structured(writer, params))
-    if choice.mode != "none":
-        if choice.mode == "auto" and params is None:
-            opening = writer.text_until(form.opener)
-        else:
-            opening = f"{writer.optional(form.lead)} {writer.literal(form.opener)}"
-        answers.append(f"{opening} {form.grammar(writer, choice.tools.values(), choice.parallel)}")
-    reasoning = ""
-    if shape.reasoning == "open":
-        reasoning = writer.text_until(END_THINK)
-    elif shape.reasoning == "optional":
-        reasoning = f"({writer.literal(THINK)} {writer.text_until(END_THINK)})?"
-    return writer.finish(f"{reasoning} {either(answers)}")
+        structured_grammar(params, marker_tokens)  # so that its faults are not laid on the tools
+    in_text = params is None and choice.mode == "auto"
+    calls = form.grammar(writer, choice, in_text, spelled=in_text and not shape.quotes_markup) if choice.tools else ""
+    if in_text:  # reasoning is then text like any other
+        text = writer.text(form.reserved)
+        return writer.finish(f"{text} ({calls} {text})*" if choice.parallel else f"{text} {calls}?")
+    answers = [_structured(writer, params)] if params and choice.mode != "required" else []
+    answer = writer.rule(" | ".join([*answers, f"{writer.optional(form.lead)} {calls}"] if calls else answers))
+    if shape.reasoning == "none":
+        return writer.finish(answer)
+    ends = [f"{quoted(END_THINK)} {answer}", *filter(None, [calls])]
+    reasoned = f"{writer.text([END_THINK, *(form.reserved if calls else ())])} {either(ends)}"
+    return writer.finish(reasoned if shape.reasoning == "open" else f"{writer.token(THINK)} {reasoned} | {answer}")
 
 
 def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:
     params.check()
-    kind, value = next((kind, value) for kind, value in vars(params).items() if value not in (None, False))
-    param = f"{_PARAM}.{kind}"
+    kind, value = params.constraint
+    param = f"{params.source}.{kind}" if params.source == "structured_outputs" else params.source
     check_json(value, param)
+    # As OpenAI promises, so that a key for reasoning comes before the key for its result.
+    rules = JsonRules(writer, in_order=True, compact=params.disable_any_whitespace)
+
+    def leaf(kind: str, value: Any) -> str:
+        if kind == "json":
+            return rules.value(Schema(value, params.strict, f"'{param}'", params.source).values)
+        if kind == "regex":
+            check_limit(len(value), MAX_REGEX_CHARACTERS, "its length", param)
+            return writer.lark(f"start: {regex(value) if value else quoted(value)}")
+        check_lark_size(value, param)
+        return writer.lark(_as_lark(value, param))
+
     if kind == "json_object":
-        return writer.json({"type": "object"})
-    if kind == "json":
-        return writer.json(_schema(value, param))
+        return rules.value(ANY_OBJECT)
     if kind == "choice":
-        return writer.lark(f"start: CHOICE\nCHOICE: {either(map(quoted, value))}")
-    if kind == "regex":
-        check_limit(len(value), MAX_REGEX_CHARACTERS, "its length", param)
-        return writer.lark(f"start: {regex(value) if value else quoted(value)}")
-    check_lark_size(value, param)
-    return writer.lark(_as_lark(value, param))
+        return writer.terminal(either(map(quoted, value)))
+    if kind == "structural_tag":
+        return StructuralTag(writer, leaf, param).write(_object(value, param, "a structural tag"))
+    return leaf(kind, _object(value, param, "a JSON schema") if kind == "json" else value)
 
 
-def _schema(value: Any, param: str) -> dict[str, Any]:
-    schema = parse_json(value, param) if isinstance(value, str) else value
-    if not isinstance(schema, dict):
-        raise RequestError(f"'{param}' must be a JSON schema: an object, or a string that holds one.", param)
-    return schema
+def _object(value: Any, param: str, what: str) -> dict[str, Any]:
+    parsed = parse_json(value, param) if isinstance(value, str) else value
+    if not isinstance(parsed, dict):
+        raise RequestError(f"'{param}' must be {what}: an object, or a string that holds one.", param)
+    return parsed
 
 
 def _as_lark(source: str, param: str) -> str:

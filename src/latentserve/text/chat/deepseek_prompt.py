@@ -9,7 +9,8 @@ from latentserve.text.chat import deepseek_wording as wording
 from latentserve.text.chat.conversation import Message, calls_of
 from latentserve.text.json_input import to_json
 from latentserve.text.tokenizer.markers import END_THINK, THINK
-from latentserve.text.tools.formats import DEEPSEEK_V4, DEEPSEEK_V32, ToolFormat
+from latentserve.text.tools.base import ToolFormat
+from latentserve.text.tools.formats import DEEPSEEK_V4, DEEPSEEK_V32
 
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
@@ -21,6 +22,7 @@ class DeepSeekPrompt(ABC):
 
     part_separator = "\n"
     shows_tools = True
+    sorts_tool_keys = False
     tool_format: ToolFormat
     _tools_wording: str
     _default_mode: str
@@ -53,14 +55,11 @@ class V32Prompt(DeepSeekPrompt):
     _default_mode = "chat"
 
     def _render(self, messages: list[Message], variables: dict[str, Any], thinking: bool) -> str:
-        last_question = _last_index(messages, ("user", "developer"))
+        first_kept = 0 if variables.get("drop_thinking") is False else _last_index(messages, ("user", "developer"))
         pieces = []
         for index, message in enumerate(messages):
-            role, content = message["role"], message["content"]
-            following = messages[index + 1]["role"] if index + 1 < len(messages) else None
-            thinks = thinking and index >= last_question
-            cue = THINK if thinks else END_THINK
-            is_cued = following is not None or variables["add_generation_prompt"]
+            role, content, following = message["role"], message["content"], _following(messages, index, variables)
+            thinks = thinking and index >= first_kept
             if role == "system":
                 pieces.append(content + self._tools(message))
             elif role == "assistant":
@@ -68,15 +67,18 @@ class V32Prompt(DeepSeekPrompt):
             elif role == "tool":
                 if index == 0 or messages[index - 1]["role"] != "tool":
                     pieces.append("\n\n<function_results>")
-                pieces.append(f"\n<result>{content}</result>")
-                if following != "tool":
-                    pieces.append("\n</function_results>" + (f"\n\n{cue}" if is_cued else ""))
+                pieces.append(
+                    f"\n<result>{content}</result>" + ("" if following == "tool" else "\n</function_results>")
+                )
             elif role == "latest_reminder":
                 raise RequestError("This model has no role 'latest_reminder'. Use 'system'.", "messages")
             else:
                 if role == "developer":
                     content = f"{self._tools(message)}\n\n# The user's message is: {content}"
-                pieces.append(_USER + content + (_ASSISTANT + cue if is_cued else ""))
+                pieces.append(_USER + content)
+            # DeepSeek's encoder also cues between two questions.
+            if following == "assistant" or (following in ("user", "developer") and role not in ("system", "assistant")):
+                pieces.append(("\n\n" if role == "tool" else _ASSISTANT) + (THINK if thinks else END_THINK))
         return "".join(pieces)
 
 
@@ -96,7 +98,8 @@ class V4Prompt(DeepSeekPrompt):
 
     def _render(self, messages: list[Message], variables: dict[str, Any], thinking: bool) -> str:
         turns = _merge_user_turns(messages)
-        keeps_all = any(turn.get("tools") for turn in turns) or variables.get("drop_thinking") is False
+        keeps_all = any(turn.get("tools") for turn in turns) and variables.get("clear_thinking") is not True
+        keeps_all |= variables.get("drop_thinking") is False
         first_kept = 0 if keeps_all else _last_index(turns, ("user", "developer"))
         pieces = [self._efforts.get(variables.get("reasoning_effort", ""), "") if thinking else ""]
         for index, turn in enumerate(turns):
@@ -106,20 +109,23 @@ class V4Prompt(DeepSeekPrompt):
             else:
                 start = {"system": "", "latest_reminder": "<｜latest_reminder｜>"}.get(turn["role"], _USER)
                 pieces.append(start + turn["content"] + self._tools(turn))
-            if index + 1 == len(turns):
-                is_cued = variables["add_generation_prompt"]
-            else:
-                is_cued = turns[index + 1]["role"] in ("assistant", "latest_reminder")
-            if is_cued:
+            if _following(turns, index, variables) == "assistant":
                 pieces.append(_cue(turn, thinking if "task" in turn else thinks))
         return "".join(pieces)
+
+
+def _following(messages: list[Message], index: int, variables: dict[str, Any]) -> str | None:
+    """Whose turn is next. An assistant's turn gets its cue whatever comes before it."""
+    if index + 1 < len(messages):
+        return messages[index + 1]["role"]
+    return "assistant" if variables["add_generation_prompt"] else None
 
 
 def _cue(turn: Message, thinks: bool) -> str:
     """What hands the turn to the model. A `task` asks for one of V4's short answers, such as a title."""
     cue = _ASSISTANT + (THINK if thinks else END_THINK)
     if (task := turn.get("task")) is None:
-        return cue if turn["role"] in ("user", "developer") else ""
+        return cue
     if task not in _TASKS:
         raise RequestError(f"A message's 'task' must be one of {', '.join(_TASKS)}.", "messages")
     return f"{cue if task == 'action' else ''}<｜{task}｜>"

@@ -1,7 +1,20 @@
-"""The fixed wording of DeepSeek's V3.2 and V4 prompts (DeepSeek, MIT licence). The models were trained on it."""
+"""The fixed wording of DeepSeek's V3.1, V3.2 and V4 prompts (DeepSeek, MIT licence). The models were trained on it."""
 
-V32_TOOLS = (
+V31_TOOL = "### {name}\nDescription: {description}\n\nParameters: {parameters}\n\n"
+V31_TOOLS = (
     "## Tools\n"
+    "You have access to the following tools:\n\n"
+    "{tools}"
+    "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tool_call_name<｜tool▁sep｜>tool_call_arguments<｜tool▁call▁end｜>"
+    "{{additional_tool_calls}}<｜tool▁calls▁end｜>\n\n"
+    "Where:\n"
+    "- `tool_call_name` must be an exact match to one of the available tools\n"
+    "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema\n"
+    "- For multiple tool calls, chain them directly without separators or spaces"
+)
+V32_TOOLS = (
+    "## Tools\n\n"
     "You have access to a set of tools you can use to answer the user's question.\n"
     'You can invoke functions by writing a "<｜DSML｜function_calls>" block like the following as part of your '
     "reply to the user:\n"
@@ -13,19 +26,19 @@ V32_TOOLS = (
     '<｜DSML｜invoke name="$FUNCTION_NAME2">\n'
     "...\n"
     "</｜DSML｜invoke>\n"
-    "</｜DSML｜function_calls>\n"
+    "</｜DSML｜function_calls>\n\n"
     "String and scalar parameters should be specified as is without any escaping or quotes, while lists and "
     'objects should use JSON format. The "string" attribute should be set to "true" for string type '
-    'parameters and "false" for other types (numbers, booleans, arrays, objects).\n'
+    'parameters and "false" for other types (numbers, booleans, arrays, objects).\n\n'
     "If the thinking_mode is enabled, then after function results you should strongly consider outputting a "
-    "thinking block. Here is an example:\n"
+    "thinking block. Here is an example:\n\n"
     "<｜DSML｜function_calls>\n"
     "...\n"
-    "</｜DSML｜function_calls>\n"
+    "</｜DSML｜function_calls>\n\n"
     "<function_results>\n"
     "...\n"
-    "</function_results>\n"
-    "<think>...thinking about results</think>\n"
+    "</function_results>\n\n"
+    "<think>...thinking about results</think>\n\n"
     "Here are the functions available in JSONSchema format:\n"
     "<functions>\n"
     "{tools}\n"

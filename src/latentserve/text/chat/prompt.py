@@ -1,28 +1,42 @@
 """From a chat request to a prompt, a grammar and a parser for the reply."""
 
 import json
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from latentserve.errors import ConfigError, RequestError
 from latentserve.sampling_params import StructuredOutputsParams
 from latentserve.text.chat.constraints import reply_grammar
-from latentserve.text.chat.conversation import Disarmer, Message, number_calls, read_messages, sort_results
+from latentserve.text.chat.conversation import (
+    Disarmer,
+    Message,
+    number_calls,
+    read_messages,
+    sort_results,
+    split_reasoning,
+)
 from latentserve.text.chat.deepseek_prompt import DeepSeekPrompt, V4Prompt, V32Prompt
+from latentserve.text.chat.kimi_tools import declare_tools
 from latentserve.text.chat.reply import Reasoning, ReplyParser, ReplyShape
 from latentserve.text.chat.template import ChatTemplate, read_override, read_templates
 from latentserve.text.generation_config import read_model_config
-from latentserve.text.json_input import check_json
+from latentserve.text.grammar.constraint import Constraint
+from latentserve.text.json_input import clean_json
 from latentserve.text.tokenizer.markers import BREAK, DSML, END_THINK, THINK
+from latentserve.text.tokenizer.stops import StopStrings
 from latentserve.text.tokenizer.vocabulary import Tokenizer
+from latentserve.text.tools.base import ToolFormat
 from latentserve.text.tools.declarations import read_tool_choice, read_tools
-from latentserve.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat, detect_tool_format
+from latentserve.text.tools.formats import HERMES, TOOL_FORMATS, detect_tool_format
 
 # vLLM's names. All of them mean the same two tags.
 REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "qwen3")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
+_KEEP_REASONING = {"clear_thinking": False, "drop_thinking": False, "preserve_thinking": True}  # GLM, DeepSeek, Kimi
+_KEPT_GRAMMARS = 16
 # Follows a message that is to be continued. No input holds a lone surrogate, and the space shows whether it is trimmed.
 _CUT = "\ud801 "
 
@@ -49,11 +63,11 @@ class ChatRequest:
 class ChatPrompt:
     text: str
     token_ids: list[int]
-    grammar: str | None
+    constraint: Constraint
     shape: ReplyShape
 
-    def new_parser(self) -> ReplyParser:
-        return ReplyParser(self.shape)
+    def new_parser(self, stops: StopStrings | None = None) -> ReplyParser:
+        return ReplyParser(self.shape, stops)
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,7 @@ class Chat:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         overrides: dict[str, Any] | None = None,
+        default_variables: dict[str, Any] | None = None,
     ) -> None:
         """`chat_template` is a path or Jinja source. `overrides` replace keys of config.json."""
         for flag, name, known in [
@@ -86,7 +101,13 @@ class Chat:
             if name and name not in known:
                 raise ConfigError(f"Unknown --{flag} {name!r}. Leave it out, or use one of {', '.join(known)}.")
         self._tokenizer = tokenizer
+        try:
+            self._default_variables = _with_all_switches(_checked_variables(default_variables))
+        except RequestError as error:
+            raise ConfigError(f"In --default-chat-template-kwargs, {error}") from None
         self._disarmer = Disarmer(tokenizer)
+        self._grammars: dict[str, Constraint] = {}  # the most recently used last
+        self._lock = threading.Lock()
         self._forced_format = TOOL_FORMATS.get(tool_call_parser or "")
         self._forced_separator = part_separator
         self._forced_reasoning = bool(reasoning_parser)
@@ -104,7 +125,8 @@ class Chat:
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         """Blocks for as long as tokenising takes."""
-        tools = read_tools(request.tools)
+        definitions = clean_json(request.tools, "tools")
+        tools = read_tools(definitions)
         dialect = self._dialect(request, bool(tools))
         # A model that never learned the format does not know when to stop, and would repeat its call.
         untrained = bool(tools) and dialect.tool_format is HERMES and not dialect.renderer.shows_tools
@@ -112,22 +134,37 @@ class Chat:
         messages = read_messages(request.messages, self._forced_separator or dialect.renderer.part_separator)
         # Tools that may not be called stay in the model's own prompt, so that its cached prefix holds.
         shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
-        text = self._render(dialect, messages, request.tools if shows_tools else None, request)
+        form, markers = dialect.tool_format, self._tokenizer.markers
+        text = self._render(dialect, messages, definitions if shows_tools else None, request)
         plain_text = text.replace(BREAK, "")
         if request.max_length is not None:
             self._tokenizer.check_length(plain_text, request.max_length, "messages")
         shape = ReplyShape(
             _reasoning(text, messages, request) if dialect.reasons else "none",
-            dialect.tool_format,
+            form,
             choice,
             structured=request.structured_outputs is not None,
+            # To a model that has no format of its own, such markup is only text.
+            quotes_markup=(form is HERMES and form.opener not in markers) or _quotes_markup(messages, form),
             earlier_calls=sum(len(message.get("tool_calls", ())) for message in messages),
+            has_tools=shows_tools,
         )
-        grammar = None
+        constraint = Constraint()
         if shows_tools or shape.structured:
-            grammar = reply_grammar(shape, request.structured_outputs, self._tokenizer.markers)
+            constraint = self._grammar(shape, request.structured_outputs)
         token_ids = self._tokenizer.encode_chat(text, request.add_special_tokens)
-        return ChatPrompt(plain_text, token_ids, grammar, shape)
+        return ChatPrompt(plain_text, token_ids, constraint, shape)
+
+    def _grammar(self, shape: ReplyShape, params: StructuredOutputsParams | None) -> Constraint:
+        """An agent sends the same tools at every turn, and writing the grammar of a hundred takes 50 ms."""
+        key = repr((replace(shape, earlier_calls=0), params))
+        constraint = self._grammars.get(key) or reply_grammar(shape, params, self._tokenizer.markers)
+        with self._lock:
+            self._grammars.pop(key, None)
+            self._grammars[key] = constraint
+            if len(self._grammars) > _KEPT_GRAMMARS:
+                del self._grammars[next(iter(self._grammars))]
+        return constraint
 
     def _template_dialect(self, source: str) -> _Dialect:
         form = self._forced_format or detect_tool_format(source, self._tokenizer.added)
@@ -153,12 +190,24 @@ class Chat:
             number_calls(messages, dialect.tool_format)
         else:
             messages = sort_results(messages)
-        if tools and self._sorts_tool_keys:
+        variables = _variables(request, self._default_variables)
+        if tools and (self._sorts_tool_keys or dialect.renderer.sorts_tool_keys):
             tools = json.loads(json.dumps(tools, sort_keys=True))
+        if tools and dialect.renderer.sorts_tool_keys:
+            variables = {"tools_ts_str": declare_tools(tools)} | variables
+        finished = len(messages) - request.continue_final_message
+        if dialect.reasons:
+            messages = [*map(split_reasoning, messages[:finished]), *messages[finished:]]
         messages = [self._disarmer.message(message) for message in messages]
+        tools, variables, final = self._disarmer.value(tools), self._disarmer.value(variables), messages[-1]
+        if request.continue_final_message and dialect.reasons and finished and _opens_reasoning(final):
+            # Most templates would close an empty block first, and the message would open a second.
+            cue = _with_all_switches({"thinking": True, "add_generation_prompt": True})
+            text = dialect.renderer.render(messages[:-1], tools, variables | cue)
+            return (text.rpartition(THINK)[0] if text.rstrip().endswith(THINK) else text) + final["content"]
         if request.continue_final_message:
-            messages[-1]["content"] += _CUT
-        text = dialect.renderer.render(messages, self._disarmer.value(tools), self._disarmer.value(_variables(request)))
+            final["content"] += _CUT
+        text = dialect.renderer.render(messages, tools, variables)
         if not request.continue_final_message:
             return text
         before, cut, after = text.rpartition(_CUT[0])
@@ -176,23 +225,45 @@ def _built_in_prompt(config: dict[str, Any]) -> DeepSeekPrompt | None:
     return V4Prompt(config) if config.get("model_type") == "deepseek_v4" else None
 
 
-def _variables(request: ChatRequest) -> dict[str, Any]:
-    """For the template. Each family has its own switch for thinking, and any one of them sets them all."""
+def _opens_reasoning(message: Message) -> bool:
+    return message["role"] == "assistant" and message["content"].startswith(THINK)
+
+
+def _quotes_markup(messages: list[Message], form: ToolFormat) -> bool:
+    texts = [message["content"] for message in messages if message["role"] != "assistant"]
+    return any(sign in text for sign in form.signs for text in texts)
+
+
+def _variables(request: ChatRequest, defaults: dict[str, Any]) -> dict[str, Any]:
+    """For the template."""
     if request.add_generation_prompt and request.continue_final_message:
         raise RequestError(
             "'continue_final_message' needs 'add_generation_prompt' to be false.", "continue_final_message"
         )
-    param, given = "chat_template_kwargs", request.chat_template_kwargs or {}
-    check_json(given, param)
-    if not isinstance(given, dict) or given.keys() & _RESERVED_VARIABLES:
-        raise RequestError(f"'{param}' must be an object without {', '.join(sorted(_RESERVED_VARIABLES))}.", param)
-    variables = {key: value for key, value in given.items() if value is not None}
+    variables = _checked_variables(request.chat_template_kwargs)
     if request.reasoning_effort is not None:
         variables["reasoning_effort"] = request.reasoning_effort
+    if variables.keys() & _KEEP_REASONING.keys():
+        defaults = {key: value for key, value in defaults.items() if key not in _KEEP_REASONING}
+    return defaults | _with_all_switches(variables) | {"add_generation_prompt": request.add_generation_prompt}
+
+
+def _checked_variables(given: Any) -> dict[str, Any]:
+    param = "chat_template_kwargs"
+    given = clean_json(given or {}, param)
+    if not isinstance(given, dict) or given.keys() & _RESERVED_VARIABLES:
+        raise RequestError(f"'{param}' must be an object without {', '.join(sorted(_RESERVED_VARIABLES))}.", param)
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _with_all_switches(variables: dict[str, Any]) -> dict[str, Any]:
+    """Each family has its own switch for thinking, and for keeping old reasoning. Any one of them sets them all."""
     if (thinks := _thinking_switch(variables)) is not None:
         mode = "thinking" if thinks else "chat"
         variables = {"thinking": thinks, "enable_thinking": thinks, "thinking_mode": mode} | variables
-    return variables | {"add_generation_prompt": request.add_generation_prompt}
+    if any(variables.get(key) is value for key, value in _KEEP_REASONING.items()):
+        return _KEEP_REASONING | variables
+    return variables
 
 
 def _thinking_switch(variables: dict[str, Any]) -> bool | None:

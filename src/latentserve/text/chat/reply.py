@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from latentserve.text.tokenizer.markers import END_THINK, THINK
+from latentserve.text.tokenizer.stops import StopStrings
+from latentserve.text.tools.base import ToolFormat
 from latentserve.text.tools.declarations import ToolChoice
-from latentserve.text.tools.formats import ToolFormat
 from latentserve.text.tools.reader import EndOfText, Reader, Reading, Sink
 
 # "open": the prompt ends inside the reasoning. "optional": the model may open it with its first token.
@@ -23,7 +24,18 @@ class ReplyShape:
     tool_format: ToolFormat
     tool_choice: ToolChoice
     structured: bool = False  # then the answer is content or calls, not both
+    # The conversation itself spells the format's markup, which the reply may then be quoting.
+    quotes_markup: bool = False
     earlier_calls: int = 0  # Kimi numbers its calls through the whole conversation
+    has_tools: bool = False  # even if none may be called
+
+    @property
+    def openers(self) -> list[str]:
+        """The markers with which a call may begin."""
+        return [] if self.tool_choice.mode == "none" else self.tool_format.openers
+
+    def is_markup(self, text: str) -> bool:
+        return any(marker in text for marker in (THINK, END_THINK, *self.tool_format.signs))
 
 
 @dataclass(slots=True)
@@ -47,28 +59,36 @@ class Delta:
 class ReplyParser:
     """The merged deltas are the same however the text is cut. Calls are taken to follow the reply's grammar."""
 
-    def __init__(self, shape: ReplyShape) -> None:
+    def __init__(self, shape: ReplyShape, stops: StopStrings | None = None) -> None:
+        """The stop strings apply to the content."""
+        self.in_reasoning = False
         self._shape = shape
+        self._stops = stops or StopStrings()
         self._reader = Reader()
         self._pieces: list[tuple[str | int, str]] = []  # "reasoning", "content" or a call's index; and text
         self._calls: list[tuple[str, str]] = []  # id and name
-        self._space = ""  # at the end of the content so far; it is dropped if a call follows
+        self._space = ""  # at the end of the content so far; it is dropped if only markup follows
+        self._has_content = self._has_markup = False
+        self._read = 0, 0  # how many pieces and calls
         self._steps = self._read_reply()
 
     @property
     def has_calls(self) -> bool:
         return bool(self._calls)
 
-    def push(self, text: str) -> Delta:
-        pieces_before, calls_before = len(self._pieces), len(self._calls)
+    def push(self, text: str) -> None:
         self._reader.text += text
         next(self._steps, None)
-        return self._merge(self._pieces[pieces_before:], calls_before)
 
-    def finish(self) -> Delta:
-        """What was held back."""
+    def finish(self) -> None:
+        """Lets go of what was held back."""
         self._reader.ended = True
-        return self.push("")
+        self.push("")
+
+    def read(self) -> Delta:
+        """What is new since the last read."""
+        (pieces, calls), self._read = self._read, (len(self._pieces), len(self._calls))
+        return self._merge(self._pieces[pieces:], calls)
 
     def message(self) -> Delta:
         """Everything so far."""
@@ -89,40 +109,63 @@ class ReplyParser:
         return lambda text: self._pieces.append((target, text))
 
     def _read_reply(self) -> Reading[None]:
-        shape, reader = self._shape, self._reader
-        form, content = shape.tool_format, self._sink("content")
+        shape, reader, form = self._shape, self._reader, self._shape.tool_format
+        marker = None
         with suppress(EndOfText):
             if shape.reasoning != "none" and ((yield from reader.skip(THINK)) or shape.reasoning == "open"):
-                yield from self._read_text([END_THINK], self._sink("reasoning"))
-            if shape.tool_choice.mode == "none":
-                yield from self._read_text([], content)
-            if shape.structured:
-                # A JSON string may spell the opener, so it counts only at the very start.
-                if not ((yield from reader.skip(form.lead + form.opener)) or (yield from reader.skip(form.opener))):
-                    yield from self._read_text([], content)
-            else:
-                yield from self._read_text([form.opener], self._add_content)
+                self.in_reasoning = True
+                marker = yield from self._read_text([END_THINK, *shape.openers], self._sink("reasoning"))
+                self.in_reasoning = False
+            if marker not in shape.openers:
+                marker = yield from self._read_answer()
             while True:
-                self._space = ""
-                yield from form.read(reader, shape.tool_choice.tools, self._open_call)
-                yield from reader.until([form.opener], self._add_content)
-        if not self._calls:
-            content(self._space)
+                if marker is not None and marker != END_THINK:
+                    self._end_text()
+                    self._has_markup = True
+                    yield from form.read(marker, reader, shape.tool_choice.tools, self._open_call)
+                    self._space += yield from reader.spaces()
+                # A model that called from inside its reasoning may yet close it.
+                marker = yield from self._read_text([*form.signs, END_THINK], self._add_answer)
+        self._end_text()
+        if not self._has_markup:
+            self._pieces.append(("content", self._space))
 
-    def _read_text(self, markers: list[str], sink: Sink) -> Reading[None]:
+    def _read_answer(self) -> Reading[str]:
+        """Up to the first markup."""
+        shape, form = self._shape, self._shape.tool_format
+        if shape.structured:  # a JSON string may spell an opener, so it counts only at the very start
+            for opener in shape.openers:
+                if (yield from self._reader.skip(form.lead + opener)) or (yield from self._reader.skip(opener)):
+                    return opener
+        is_plain = shape.structured or (shape.quotes_markup and not shape.has_tools)
+        return (yield from self._read_text([] if is_plain else form.signs, self._add_answer))
+
+    def _read_text(self, markers: list[str], sink: Sink) -> Reading[str]:
         try:
-            yield from self._reader.until(markers, sink)
+            return (yield from self._reader.until(markers, sink))
         except EndOfText:
-            sink(self._reader.text)  # a reply may end in `2 <`
+            if not self._has_markup:
+                sink(self._reader.text)  # a reply may end in `2 <`
             raise
+
+    def _add_answer(self, text: str) -> None:
+        self._add_content(self._stops.push(text))
+
+    def _end_text(self) -> None:
+        self._add_content(self._stops.finish())
 
     def _add_content(self, text: str) -> None:
         if visible := text.rstrip():
-            self._pieces.append(("content", self._space + visible))
+            self._pieces.append(
+                ("content", (self._space if self._has_content or not self._has_markup else "") + visible)
+            )
+            self._has_content = True
             self._space = ""
         self._space += text[len(visible) :]
 
     def _open_call(self, name: str) -> Sink:
+        if self._shape.tool_choice.mode == "none" or self._stops.found is not None:
+            return lambda _: None
         form, index = self._shape.tool_format, len(self._calls)
         numbered_id = form.header(name, self._shape.earlier_calls + index)
         self._calls.append((numbered_id if form.numbered else f"call_{secrets.token_hex(12)}", name))

@@ -4,6 +4,7 @@ import json
 import os
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,10 +15,12 @@ import jinja2.sandbox
 
 from latentserve.checkpoint.files import read_text
 from latentserve.errors import ConfigError, RequestError
+from latentserve.text.chat import deepseek_wording as wording
 from latentserve.text.chat.conversation import Message, calls_of
 from latentserve.text.json_input import to_json
 from latentserve.text.tokenizer.vocabulary import read_optional_json
-from latentserve.text.tools.formats import HERMES, ToolFormat
+from latentserve.text.tools.base import ToolFormat
+from latentserve.text.tools.formats import DEEPSEEK_V31, HERMES
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -85,6 +88,7 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja: {error} (line {getattr(error, 'lineno', 1)}). "
                 "Correct it, or give another with --chat-template."
             ) from None
+        self.sorts_tool_keys = "tools_ts_str" in source  # Kimi K2.5's, whose tokenizer class also writes that variable
         self._source = source
         self._named_tokens = named_tokens
         self._format = tool_format
@@ -94,9 +98,9 @@ class ChatTemplate:
             raise RequestError("This model has no role 'latest_reminder'. Use 'system'.", "messages")
         messages = [self._adapt(message) for message in messages]
         if tools and not self.shows_tools:
-            messages = _add_to_system_prompt(messages, _describe_tools(tools, self._format))
+            messages = _with_tools_described(messages, tools, self._format)
         try:
-            return self._render(messages, tools, variables)
+            return self._render(messages, tools, variables) + self._missing_cue(messages, variables)
         except Exception as error:  # a template is a program, and may fail in any way
             cause = str(error).encode(errors="ignore").decode()[:300]
             raise RequestError(f"The chat template refused these messages: {cause}", "messages") from None
@@ -105,6 +109,19 @@ class ChatTemplate:
         return self._template.render(
             {**self._named_tokens, "documents": None, **variables}, messages=messages, tools=tools
         )
+
+    def _missing_cue(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """V3.1's template hands the turn to the model only after a user's message."""
+        last = next((message["role"] for message in reversed(messages) if message["role"] != "system"), "system")
+        if last not in ("assistant", "system") or not variables["add_generation_prompt"]:
+            return ""
+
+        def cue_after(*roles: str) -> str:
+            talk = [{"role": role, "content": "a"} for role in roles]
+            cued, plain = (self._trial(talk, None, variables | {"add_generation_prompt": on}) for on in (True, False))
+            return cued[len(plain) :] if cued.startswith(plain) else cued
+
+        return "" if cue_after(*(("user", last) if last == "assistant" else (last,))) else cue_after("user")
 
     def _adapt(self, message: Message) -> Message:
         if message["role"] == "developer" and "developer" not in self._source:
@@ -118,9 +135,9 @@ class ChatTemplate:
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": message["content"] + self._format.write(calls_of(message))}
 
-    def _trial(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _trial(self, messages: list[Message], tools: list[Any] | None = None, variables: Any = None) -> str:
         try:
-            return self._render(messages, tools, {"add_generation_prompt": True})
+            return self._render(messages, tools, variables or {"add_generation_prompt": True})
         except Exception:  # the template does not take this form of input
             return ""
 
@@ -175,6 +192,16 @@ def _with_string_arguments(message: Message) -> Message:
 
 
 def _describe_tools(tools: list[Any], form: ToolFormat) -> str:
+    if form is DEEPSEEK_V31:
+        entries = [
+            wording.V31_TOOL.format(
+                name=function["name"],
+                description=function.get("description") or "",
+                parameters=to_json(function.get("parameters") or {}),
+            )
+            for function in (tool["function"] for tool in tools)
+        ]
+        return wording.V31_TOOLS.format(tools="".join(entries))
     listing = "\n".join(to_json(tool["function"]) for tool in tools)
     example = form.write([("TOOL_NAME", {"ARGUMENT": "VALUE"})]).strip()
     return (
@@ -184,8 +211,10 @@ def _describe_tools(tools: list[Any], form: ToolFormat) -> str:
     )
 
 
-def _add_to_system_prompt(messages: list[Message], text: str) -> list[Message]:
-    first = messages[0]
-    if first["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{first['content']}\n\n{text}"}, *messages[1:]]
+def _with_tools_described(messages: list[Message], tools: list[Any], form: ToolFormat) -> list[Message]:
+    """At the end of the system prompt. V3.1's model card has the blank line even after an empty one."""
+    text, count = _describe_tools(tools, form), len([*takewhile(lambda message: message["role"] == "system", messages)])
+    if not count:
+        return [{"role": "system", "content": f"\n\n{text}" if form is DEEPSEEK_V31 else text}, *messages]
+    last = messages[count - 1]
+    return [*messages[: count - 1], last | {"content": f"{last['content']}\n\n{text}"}, *messages[count:]]

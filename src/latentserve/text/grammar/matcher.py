@@ -1,5 +1,6 @@
-"""Enforcing a grammar token by token, through llguidance."""
+"""Enforcing a constraint token by token. Its grammar goes through llguidance."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,8 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentserve.errors import RequestError
-from latentserve.text.grammar.lark import brief
-from latentserve.text.tokenizer.markers import DSML
+from latentserve.text.grammar.constraint import Constraint
+from latentserve.text.grammar.lark import SLICES, TEXT_MARKERS, brief
+from latentserve.text.grammar.limits import parser_limits
+from latentserve.text.grammar.token_rules import Bans, Budget, has_bit, set_bit
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,94 +19,175 @@ if TYPE_CHECKING:
 
 
 class Matcher:
-    """One sequence's place in its grammar. Stop ids are handled here, so a model may have any number of them."""
+    """One sequence's place in its constraint."""
 
-    def __init__(self, inner: "LLMatcher", vocab_size: int, stop_ids: frozenset[int]) -> None:
-        self._inner = inner
+    def __init__(self, grammar: "_Grammar | None", bans: Bans | None, budget: Budget | None, vocab_size: int) -> None:
+        self._grammar, self._bans, self._budget = grammar, bans, budget
         self._vocab_size = vocab_size
+        self._tokens: list[int] = []
+        self._stuck_at: int | None = None  # the number of tokens after which none was allowed
+
+    @property
+    def error(self) -> str | None:
+        """Set when the grammar outgrows llguidance's limits or runs into a dead end. The request must then fail."""
+        if self._stuck_at is not None:
+            return "No token is left that 'allowed_token_ids', 'bad_words' and the grammar all allow. Relax one."
+        return self._grammar.error if self._grammar else None
+
+    @property
+    def finished(self) -> bool:
+        """Nothing but a stop id may follow, or the grammar has accepted one."""
+        return self._grammar is not None and self._grammar.finished
+
+    def copy(self) -> "Matcher":
+        """Far cheaper than compiling again."""
+        twin = copy.copy(self)
+        twin._tokens, twin._budget = list(self._tokens), self._budget and self._budget.copy()
+        twin._grammar = self._grammar and self._grammar.copy()
+        return twin
+
+    def fill_mask(self, row: np.ndarray) -> None:
+        """row: int32 [ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 is set if token i is allowed.
+
+        It is never empty. After an error in the grammar, only the stop ids are allowed.
+        """
+        words = row.view(np.uint32)
+        if self._grammar:
+            self._grammar.fill_mask(words)
+        else:
+            words[:] = 0xFFFFFFFF
+        if spare := -self._vocab_size % 32:
+            words[-1] &= 0xFFFFFFFF >> spare
+        if self._budget and (forced := self._budget.forced()) is not None and has_bit(words, forced):
+            words[:] = 0
+            set_bit(words, forced, True)
+        elif self._bans and not self.finished and not self._bans.apply(words, self._tokens):
+            self._stuck_at = len(self._tokens)
+
+    def accept(self, token: int) -> bool:
+        """A token that the grammar refuses changes nothing."""
+        if not 0 <= token < self._vocab_size or (self._grammar and not self._grammar.accept(token)):
+            return False
+        self._tokens.append(token)
+        if self._budget:
+            self._budget.accept(token)
+        return True
+
+    def rollback(self, count: int) -> None:
+        """Takes back the last accepted tokens."""
+        del self._tokens[len(self._tokens) - count :]
+        for part in (self._grammar, self._budget):
+            if part is not None:
+                part.rollback(count)
+        if self._stuck_at is not None and self._stuck_at > len(self._tokens):
+            self._stuck_at = None
+
+
+class _Grammar:
+    """Stop ids are handled here, so a model may have any number of them."""
+
+    def __init__(
+        self, exact: "LLMatcher", relaxed: "LLMatcher | None", probe: list[int], stop_ids: frozenset[int]
+    ) -> None:
+        self._matchers = [exact] if relaxed is None else [exact, relaxed]
+        self._probe = probe
         self._stop_ids = stop_ids
         self._stops_accepted = 0
 
     @property
     def error(self) -> str | None:
-        """Set when the grammar outgrows llguidance's limits or runs into a dead end. The request must then fail."""
-        if not self._inner.is_error():
-            return None
-        return f"The grammar cannot be enforced: {brief(self._inner.get_error())}. Correct or simplify it."
+        for matcher in self._matchers:
+            if matcher.is_error():
+                return f"The grammar cannot be enforced: {brief(matcher.get_error())}. Correct or simplify it."
+        return None
 
     @property
     def finished(self) -> bool:
-        """Nothing but a stop id may follow, or one was accepted."""
-        return self._stops_accepted > 0 or (self._inner.is_stopped() and not self._inner.is_error())
+        return self._stops_accepted > 0 or (self._matchers[0].is_stopped() and not self.error)
 
-    def fill_mask(self, row: np.ndarray) -> None:
-        """row: int32 [ceil(vocab_size / 32)]. Bit i % 32 of word i // 32 is set if token i is allowed.
+    def copy(self) -> "_Grammar":
+        twin = copy.copy(self)
+        twin._matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return twin
 
-        After an error only the stop ids are.
-        """
-        words = row.view(np.uint32)
+    def fill_mask(self, words: np.ndarray) -> None:
         if self._stops_accepted:
             words[:] = 0
         else:
-            words[:] = np.frombuffer(self._inner.compute_bitmask(), np.uint32, len(words))
-            if spare := -self._vocab_size % 32:
-                words[-1] &= 0xFFFFFFFF >> spare
-        may_stop = self._may_stop() or self._inner.is_error()
+            exact, source = self._matchers[0], self._matchers[-1]
+            if source is not exact and exact.validate_tokens(self._probe) < len(self._probe):
+                source = exact  # a limit may be within a token's reach
+            words[:] = np.frombuffer(source.compute_bitmask(), np.uint32, len(words))
+        may_stop = self._may_stop() or self.error is not None
         for token in self._stop_ids:
-            bit = np.uint32(1 << token % 32)
-            words[token // 32] = words[token // 32] | bit if may_stop else words[token // 32] & ~bit
+            set_bit(words, token, may_stop)
 
     def accept(self, token: int) -> bool:
-        """A token that is refused changes nothing."""
         if token in self._stop_ids:
             allowed = self._may_stop()
             self._stops_accepted += allowed
             return allowed
-        if self._stops_accepted or not 0 <= token < self._vocab_size:
-            return False
-        return self._inner.try_consume_tokens([token]) == 1
+        return not self._stops_accepted and all(matcher.try_consume_tokens([token]) for matcher in self._matchers)
 
     def rollback(self, count: int) -> None:
-        """Takes back the last accepted tokens."""
         stops = min(count, self._stops_accepted)
         self._stops_accepted -= stops
-        if count > stops:
-            self._inner.rollback(count - stops)
+        for matcher in self._matchers if count > stops else ():
+            matcher.rollback(count - stops)
 
     def _may_stop(self) -> bool:
-        return self._stops_accepted > 0 or self._inner.is_accepting()
+        return self._stops_accepted > 0 or self._matchers[0].is_accepting()
 
 
 class GrammarCompiler:
-    """Safe to share between threads."""
+    """Safe to share between threads. Without a tokenizer it takes only constraints on token ids."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, stop_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._stop_ids = frozenset(token for token in stop_ids if 0 <= token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
+        self._probe: list[int] = []  # plain letters, as many as the longest token has bytes
 
     def index_vocabulary(self) -> "LLTokenizer":
         """Once only. llguidance holds the GIL for it, up to a second, so a server calls this before it serves."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
+        assert self._tokenizer is not None
         with self._lock:
             if self._vocabulary is None:
-                source = _Vocabulary(self._tokenizer, self._vocab_size, self._stop_ids)
-                self._vocabulary = LLTokenizer(TokenizerWrapper(source))
+                source = _Vocabulary(self._tokenizer, self.vocab_size, self._stop_ids)
+                self._vocabulary = LLTokenizer(TokenizerWrapper(source), slices=SLICES)
+                self._probe = self._vocabulary.greedy_tokenize("a" * max(map(len, source.tokens)))
             return self._vocabulary
 
-    def compile(self, grammar: str) -> Matcher:
-        """Blocks, without the GIL."""
-        from llguidance import LLMatcher, LLParserLimits
+    def compile(self, encoded: str) -> Matcher:
+        """From `Constraint.encode`. Blocks, without the GIL."""
+        try:
+            constraint = Constraint.decode(encoded)
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"The constraint cannot be enforced: {error}.") from None
+        grammar = bans = budget = None
+        if constraint.grammar is not None:
+            exact = self._parser(constraint.grammar)
+            relaxed = None if constraint.relaxed is None else self._parser(constraint.relaxed)
+            grammar = _Grammar(exact, relaxed, self._probe, self._stop_ids)
+            if grammar.error:
+                raise RequestError(grammar.error)
+        if constraint.allowed_token_ids is not None or constraint.bad_words:
+            bans = Bans(constraint.allowed_token_ids, constraint.bad_words, self.vocab_size)
+        if constraint.thinking_budget is not None:
+            assert self._tokenizer is not None
+            budget = Budget(constraint.thinking_budget, self._tokenizer.token_bytes)
+        return Matcher(grammar, bans, budget, self.vocab_size)
 
-        inner = LLMatcher(self.index_vocabulary(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        inner.compute_bitmask()  # the first mask is the dearest, and shows a grammar that nothing satisfies
-        matcher = Matcher(inner, self._vocab_size, self._stop_ids)
-        if matcher.error:
-            raise RequestError(matcher.error)
-        return matcher
+    def _parser(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        parser = LLMatcher(self.index_vocabulary(), grammar, log_level=0, limits=parser_limits())
+        parser.compute_bitmask()  # the first mask is the dearest, and shows a grammar that nothing satisfies
+        return parser
 
 
 class _Vocabulary:
@@ -116,8 +200,8 @@ class _Vocabulary:
         self.eos_token_id = vocab_size
         self.tokens = [*map(tokenizer.token_bytes, range(vocab_size)), b"<end>"]
         # A special token matches no text; a grammar can only name it.
-        special = {token for text, token in tokenizer.controls.items() if text != DSML and token < vocab_size}
-        self.special_token_ids = sorted({*special, *stop_ids, vocab_size})
+        special = {token for text, token in tokenizer.controls.items() if text not in TEXT_MARKERS}
+        self.special_token_ids = sorted(token for token in {*special, *stop_ids, vocab_size} if token <= vocab_size)
         for token, piece in enumerate(self.tokens):
             if piece.startswith(b"\xff"):  # llguidance's own sign for a special token, and never valid UTF-8
                 self.tokens[token] = b""

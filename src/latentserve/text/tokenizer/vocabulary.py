@@ -75,13 +75,7 @@ class Tokenizer(ABC):
         for start in range(0, len(text), _SLICE_CHARACTERS):
             count += len(self._encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_FROM_A_CUT
             if count > limit:
-                raise ContextError(
-                    f"The prompt has more than {limit} tokens, so it exceeds this model's maximum context length. "
-                    "Shorten it.",
-                    param,
-                    count,
-                    limit,
-                )
+                raise ContextError(limit, count, param, or_more=True)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         skipped = self.special_ids if skip_special_tokens else ()
@@ -155,7 +149,7 @@ def _ids(compiled: Any, text: str, add_special_tokens: bool = False) -> list[int
 
 
 class _JsonTokenizer(Tokenizer):
-    """As in transformers 5, the file's post-processor alone adds BOS; `add_bos_token` is not read."""
+    """BOS comes from the file's post-processor, or from `add_bos_token`, which is all that DeepSeek's files have."""
 
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         source = read_text(path)
@@ -182,6 +176,8 @@ class _JsonTokenizer(Tokenizer):
         self._word, wrapped = _ids(inner, "a"), _ids(inner, "a", add_special_tokens=True)
         start = wrapped.index(self._word[0]) if self._word else len(wrapped)
         self._before, self._after = wrapped[:start], wrapped[start + len(self._word) :]
+        if config.get("add_bos_token") is True and not self._before and "bos_token" in named:
+            self._before = [added[named["bos_token"]]]
 
     @cached_property
     def _ordinary(self) -> Any:
@@ -210,7 +206,8 @@ class _JsonTokenizer(Tokenizer):
         return self._inner.decode_batch([ids], skip_special_tokens=False)[0]
 
     def _wrap(self, ids: list[int]) -> list[int]:
-        return self._before + ids + self._after
+        """A text that a template wrote has its BOS already."""
+        return (ids if ids[: len(self._before)] == self._before else self._before + ids) + self._after
 
     def _bytes(self, token: int) -> bytes:
         if token not in self._known_bytes:

@@ -1,40 +1,17 @@
 """A request's `tools` and `tool_choice`, checked."""
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from latentserve.errors import RequestError
+from latentserve.text.grammar.schema import Schema
 from latentserve.text.json_input import check_json
-from latentserve.text.tools.schemas import Argument, signatures, without_unsupported_patterns
 
 MAX_TOOLS = 1024
 # Wider than OpenAI's rule, as vLLM has none. What is left out would end the name in some wire format.
 _NAME = re.compile(r'[^\x00-\x1f"<>\\]{1,256}')
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    schema: dict[str, Any]  # of the arguments; always an object
-    strict: bool  # refuse what the grammar cannot enforce
-
-    @cached_property
-    def signatures(self) -> list[list[Argument]]:
-        return signatures(self.schema, self.strict)
-
-    def argument_types(self, name: str | None) -> frozenset[str]:
-        """The JSON types that an argument may have. None stands for the unlisted ones."""
-        return self._types.get(name) or self._types.get(None, frozenset())
-
-    @cached_property
-    def _types(self) -> dict[str | None, frozenset[str]]:
-        types: dict[str | None, frozenset[str]] = {}
-        for argument in chain.from_iterable(self.signatures):
-            types[argument.name] = argument.types.union(types.get(argument.name, ()))
-        return types
+Tools = dict[str, Schema]  # the schema of the arguments, by the tool's name
 
 
 @dataclass(frozen=True)
@@ -42,41 +19,43 @@ class ToolChoice:
     """A named choice is "required", with one tool and no parallel calls."""
 
     mode: Literal["none", "auto", "required"]
-    tools: dict[str, Tool]  # those that may be called, by name
+    tools: Tools  # those that may be called
     parallel: bool = True
+    # A call may have an undeclared name, for the client to refuse. Held to the declared ones, it would call another.
+    any_name: bool = False
 
 
-def read_tools(definitions: Any, param: str = "tools") -> dict[str, Tool]:
+def read_tools(definitions: Any, param: str = "tools") -> Tools:
     if definitions is None:
         return {}
     if not isinstance(definitions, list | tuple) or len(definitions) > MAX_TOOLS:
         raise RequestError(f"'{param}' must be a list of at most {MAX_TOOLS} tools.", param)
     check_json(definitions, param)
-    tools: dict[str, Tool] = {}
+    tools: Tools = {}
     for index, definition in enumerate(definitions):
-        tool = _read_tool(definition, f"{param}[{index}]")
-        if tools.setdefault(tool.name, tool) != tool:
-            raise RequestError(f"Two different tools are named {tool.name!r}. Rename one.", param)
+        name, schema = _read_tool(definition, f"{param}[{index}]")
+        if tools.setdefault(name, schema) != schema:
+            raise RequestError(f"Two different tools are named {name!r}. Rename one.", param)
     return tools
 
 
-def _read_tool(definition: Any, param: str) -> Tool:
+def _read_tool(definition: Any, param: str) -> tuple[str, Schema]:
     function = _function(definition)
     if function is None:
         raise RequestError(f'\'{param}\' must be {{"type": "function", "function": {{"name": ...}}}}.', param)
-    name, schema = function["name"], function.get("parameters")
+    name, source, strict = function["name"], function.get("parameters"), function.get("strict") is True
     if not _NAME.fullmatch(name):
         raise RequestError(
             f"The name of '{param}' must have 1 to 256 characters, and no quote, angle bracket, backslash or "
             "control character.",
             param,
         )
-    if schema is None or schema == {}:
-        schema = {"properties": {}}
-    if not isinstance(schema, dict) or schema.get("type", "object") not in ("object", ["object"]):
-        raise RequestError(f"The 'parameters' of the tool {name!r} must be a JSON schema of type 'object'.", param)
-    strict, schema = function.get("strict") is True, _closed(schema | {"type": "object"})
-    return Tool(name, schema if strict else without_unsupported_patterns(schema), strict)
+    source = source or {"properties": {}}
+    schema = Schema(source, strict, f"the tool {name!r}", "tools", is_arguments=True, closed=strict)
+    if not isinstance(source, dict) or source.get("type", "object") not in ("object", ["object"]):
+        schema.skip("type", "the parameters must be a schema of type 'object'")
+        return name, replace(schema, source=source | {"type": "object"} if isinstance(source, dict) else {})
+    return name, schema
 
 
 def _function(value: Any) -> dict[str, Any] | None:
@@ -87,38 +66,43 @@ def _function(value: Any) -> dict[str, Any] | None:
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """JSON Schema allows unlisted keys by default, but a function does not expect invented arguments."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        return schema
-    if schema.keys() & {
-        "additionalProperties",
-        "patternProperties",
-        "minProperties",
-        "$ref",
-        "allOf",
-        "anyOf",
-        "oneOf",
-    }:
-        return schema
-    unlisted = {name: True for name in required if isinstance(name, str) and name not in properties}
-    return schema | {"properties": properties | unlisted, "additionalProperties": False}
-
-
-def read_tool_choice(choice: Any, tools: dict[str, Tool], parallel: bool) -> ToolChoice:
+def read_tool_choice(choice: Any, tools: Tools, parallel: bool) -> ToolChoice:
     if choice == "none" or (choice in (None, "auto") and not tools):
         return ToolChoice("none", {})
     if not tools:
         raise RequestError("'tool_choice' needs 'tools'. Add them, or leave it out.", "tool_choice")
-    if choice in (None, "auto", "required"):
-        return ToolChoice(choice or "auto", tools, parallel)
-    function = _function(choice)
-    if function is None:
+    if choice in (None, "auto"):
+        return ToolChoice("auto", tools, parallel, any_name=not all(schema.strict for schema in tools.values()))
+    if choice == "required":
+        return ToolChoice("required", _closed(tools), parallel)
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return ToolChoice("required", _closed(_named([choice], tools)), parallel=False)
+    allowed = choice.get("allowed_tools")
+    mode, listed = (allowed.get("mode", "auto"), allowed.get("tools")) if isinstance(allowed, dict) else (None, None)
+    if mode not in ("auto", "required") or not isinstance(listed, list | tuple) or (mode != "auto" and not listed):
         raise RequestError(
-            '\'tool_choice\' must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}.',
-            "tool_choice",
+            '\'tool_choice.allowed_tools\' must be {"mode": "auto" or "required", "tools": [...]}.', "tool_choice"
         )
-    if (name := function["name"]) not in tools:
-        raise RequestError(f"'tool_choice' names {name[:80]!r}, which is not in 'tools'.", "tool_choice")
-    return ToolChoice("required", {name: tools[name]}, parallel=False)
+    if mode == "required":
+        return ToolChoice("required", _closed(_named(listed, tools)), parallel)
+    return ToolChoice("auto" if listed else "none", _named(listed, tools), parallel)
+
+
+def _named(choices: Any, tools: Tools) -> Tools:
+    named = {}
+    for function in map(_function, choices):
+        if function is None:
+            raise RequestError(
+                '\'tool_choice\' must be "none", "auto", "required", {"type": "function", "function": {"name": ...}} '
+                "or of type allowed_tools, with a list of those.",
+                "tool_choice",
+            )
+        if (name := function["name"]) not in tools:
+            raise RequestError(f"'tool_choice' names {name[:80]!r}, which is not in 'tools'.", "tool_choice")
+        named[name] = tools[name]
+    return named
+
+
+def _closed(tools: Tools) -> Tools:
+    """A model that is made to call may have nothing to say, and would fill the reply with invented arguments."""
+    return {name: replace(schema, closed=True) for name, schema in tools.items()}

@@ -49,6 +49,13 @@ class Reader:
         self._pass(len(prefix) if found else 0)
         return found
 
+    def spaces(self) -> Reading[str]:
+        while not self.text.strip() and not self.ended:
+            yield
+        found = self.text[: len(self.text) - len(self.text.lstrip())]
+        self._pass(len(found))
+        return found
+
     def peek(self) -> Reading[str]:
         while not self.text:
             yield from self._more()
