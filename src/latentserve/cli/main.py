@@ -12,6 +12,7 @@ from latentserve.version import __version__
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported.
 COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible API",
+    "run-batch": "answer a file of requests in OpenAI's batch format",
     "chat": "talk to a model in the terminal",
     "bench": "time the standard workloads against the device's limits",
     "plan": "show which layouts over several GPUs fit a model",

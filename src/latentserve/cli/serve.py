@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from functools import partial
 from typing import Any
 
 from latentserve.cli import flags
@@ -27,19 +28,18 @@ def path_prefix(text: str) -> str:
     return f"/{text.strip('/')}".rstrip("/")
 
 
+def _add_setting(group: Any, name: str, help: str, **how: Any) -> None:
+    default = getattr(ServerSettings(), name)
+    shown = f" (default: {default})" if default and not isinstance(default, list) else ""
+    group.add_argument(flags.flag(name), help=help + shown, default=None, **how)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group, defaults = parser.add_argument_group("server"), ServerSettings()
-
-    def add(name: str, help: str, **how: Any) -> None:
-        default = getattr(defaults, name)
-        shown = f" (default: {default})" if default and not isinstance(default, list) else ""
-        group.add_argument(flags.flag(name), help=help + shown, default=None, **how)
-
+    add = partial(_add_setting, group := parser.add_argument_group("server"))
     add("host", "the address to listen on")
     add("port", "0 takes any free port", type=int)
     add("uds", "listen on this Unix socket instead", metavar="FILE")
     add("root_path", "the prefix under which a proxy serves the routes", type=path_prefix, metavar="PATH")
-    add("served_model_name", "the names that clients use (default: MODEL)", nargs="+", metavar="NAME")
     add("api_key", "keys that clients must send (default: $VLLM_API_KEY)", nargs="+", action="extend", metavar="KEY")
     for kind in ("origins", "methods", "headers"):
         add(f"allowed_{kind}", f'the {kind} of calls from web pages (default: ["*"])', type=strings, metavar="JSON")
@@ -49,17 +49,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("ssl_ca_certs", "the authorities that sign clients' certificates", metavar="FILE")
     add("ssl_cert_reqs", "a client's certificate is 0 not asked for, 1 optional, 2 needed", type=int, choices=range(3))
     add("max_num_queued_reqs", "sequences held beyond --max-num-seqs, before a 429", type=flags.integer, metavar="N")
-    add("max_reply_logprobs", "log-probabilities that one reply may hold", type=flags.integer, metavar="N")
     add("shutdown_timeout", "how long running requests may go on after SIGTERM", type=seconds, metavar="SECONDS")
+    add("disable_uvicorn_access_log", "log no line for each request", action=argparse.BooleanOptionalAction)
+    add("disable_access_log_for_endpoints", "paths that are logged only when they fail", metavar="PATH,PATH")
+    add("uvicorn_log_level", "of the HTTP layer", choices=["debug", "info", "warning", "error", "critical"])
+    group.add_argument("--headless", action="store_true", help="implied by a --node-rank above 0, which serves no HTTP")
+    add_service_arguments(parser)
+
+
+def add_service_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that have nothing to do with HTTP, which `run-batch` takes too."""
+    add = partial(_add_setting, parser.add_argument_group("requests"))
+    add("served_model_name", "the names that clients use (default: MODEL)", nargs="+", metavar="NAME")
+    add("max_reply_logprobs", "log-probabilities that one reply may hold", type=flags.integer, metavar="N")
     add("engine_timeout", "how long a step may take before the engine counts as hung", type=seconds, metavar="SECONDS")
     add("enable_log_requests", "log each request's parameters and end", action=argparse.BooleanOptionalAction)
     add("enable_log_outputs", "with --enable-log-requests, log the output too", action=argparse.BooleanOptionalAction)
     add("max_log_len", "the most characters of a logged output", type=flags.integer, metavar="N")
     add("disable_log_stats", "log no throughput", action=argparse.BooleanOptionalAction)
-    add("disable_uvicorn_access_log", "log no line for each request", action=argparse.BooleanOptionalAction)
-    add("disable_access_log_for_endpoints", "paths that are logged only when they fail", metavar="PATH,PATH")
-    add("uvicorn_log_level", "of the HTTP layer", choices=["debug", "info", "warning", "error", "critical"])
-    group.add_argument("--headless", action="store_true", help="implied by a --node-rank above 0, which serves no HTTP")
     flags.add_text_arguments(parser)
     flags.add_engine_arguments(parser)
 
