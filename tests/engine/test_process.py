@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -48,6 +49,20 @@ def test_a_call_is_answered_in_order_and_a_bad_one_harms_nothing(connected):
             abandoned.cancel()
             assert await engine.call("abort", 1) is None
             assert (await engine.call("stats", returns=EngineStats)).running == 1
+
+    asyncio.run(check())
+
+
+def test_a_caller_that_blocks_its_loop_holds_the_engine_back_and_loses_nothing(connected):
+    async def check():
+        async with connected(1.5) as engine:
+            tokens = []
+            engine.subscribe(lambda updates: tokens.extend(updates[0].token_ids), lambda error: None)
+            engine.add([request(0, 20_000)])  # more steps than the socket holds
+            time.sleep(2.5)
+            while len(tokens) < 20_000:
+                engine.check()
+                await asyncio.sleep(0.01)
 
     asyncio.run(check())
 

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import subprocess
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +34,6 @@ log = logging.getLogger(__name__)
 WORKER = __name__
 ENGINE_TIMEOUT = 120.0
 _EXIT_SECONDS = 5
-_MAX_BACKLOG = 256  # steps that the event loop has yet to take in, before the engine is held back
 
 
 class EngineProcess:
@@ -47,11 +45,15 @@ class EngineProcess:
         self.failed = asyncio.Event()
         self._started = self._closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._backlog = threading.Semaphore(_MAX_BACKLOG)
         self._sender = ThreadPoolExecutor(1, "engine")  # an engine that does not read must not block the event loop
-        ours, theirs = socket.socketpair()
-        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # a busy server must not hold up a step
-        self._process = spawn(worker, theirs, {"options": asdict(self.options)}, process_group=0)
+        # Steps have a socket of their own, which the event loop reads: a thread in between would cost a wake-up and a
+        # wait for the GIL at every token. Once its buffer is full, the engine is held back.
+        (ours, theirs), (our_steps, their_steps) = socket.socketpair(), socket.socketpair()
+        self._steps = Channel(our_steps)
+        with their_steps:
+            their_steps.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # for a server that is briefly busy
+            arguments = {"options": asdict(self.options), "steps": their_steps.fileno()}
+            self._process = spawn(worker, theirs, arguments, process_group=0, pass_fds=[their_steps.fileno()])
         self._supervisor = Supervisor(self._explain, self._ended, self._heard)
         self._supervisor.workers[0] = Worker(Channel(ours), self._process)
 
@@ -60,6 +62,7 @@ class EngineProcess:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
+        self._close_steps()
         if self._started:
             self._send(Call.of("close"))  # so that other machines hear of a clean end
             with suppress(subprocess.TimeoutExpired):
@@ -77,10 +80,11 @@ class EngineProcess:
 
     async def connect(self, timeout: float = ENGINE_TIMEOUT) -> None:
         """From now on the engine counts as hung once it has been silent, or in one step, for `timeout` seconds."""
-        self._backlog = threading.Semaphore(_MAX_BACKLOG)  # an earlier loop may have closed with steps untaken
         self._loop, self._supervisor.patience = asyncio.get_running_loop(), timeout
         if self._supervisor.failure is not None:
             self._fail(str(self._supervisor.failure))
+        else:
+            self._loop.add_reader(self._steps.socket, self._take)
 
     def close(self) -> None:
         self._closed = True
@@ -108,9 +112,27 @@ class EngineProcess:
     def _send(self, *calls: Call) -> None:
         self._sender.submit(self._supervisor.send, [0], *calls)
 
-    def _take(self, updates: list[Update]) -> None:
-        self._backlog.release()
-        self._on_updates(updates)
+    def _take(self) -> None:
+        loop = asyncio.get_running_loop()
+        reports = self._steps.poll(Report) if loop is self._loop else None
+        if reports is None:  # the supervisor tells of the engine's end
+            loop.remove_reader(self._steps.socket)
+        for report in reports or ():
+            self.stats = report.stats or self.stats
+            self._on_updates(report.updates)
+
+    def _close_steps(self) -> None:
+        """From any thread. It frees an engine that is held back."""
+
+        def close(loop: asyncio.AbstractEventLoop) -> None:
+            loop.remove_reader(self._steps.socket)
+            self._steps.close()
+
+        if self._loop is None or self._loop.is_closed():
+            return self._steps.close()
+        with suppress(OSError):
+            self._steps.socket.shutdown(socket.SHUT_RDWR)
+        return self._post(close, self._loop)
 
     def _fail(self, message: str) -> None:
         if self.failure is None and not self._closed:
@@ -123,9 +145,6 @@ class EngineProcess:
 
     def _heard(self, report: Report) -> None:
         self.stats = report.stats or self.stats
-        if report.updates:
-            self._backlog.acquire()
-            self._post(self._take, report.updates)
         if report.stalled >= self._supervisor.patience:
             self._supervisor.end(self._explain(0, None, self._supervisor.patience))
 
@@ -177,6 +196,7 @@ class _Door:
 
 
 def _serve(parent: Parent, start_core: Callable[[EngineOptions], "EngineCore"]) -> None:
+    steps = Channel(socket.socket(fileno=parent.arguments["steps"]))
     with closing(start_core(parent.options)) as core, rare_collections():
         if not parent.options.skip_tokenizer_init:
             core.prepare_grammars()  # or the first grammar would stall every running request
@@ -188,7 +208,10 @@ def _serve(parent: Parent, start_core: Callable[[EngineOptions], "EngineCore"]) 
             report = Report(updates=core.step() if core.has_work else [])
             if (now := time.monotonic()) >= stats_due or not core.has_work:
                 report.stats, stats_due = core.stats(), now + TICK_SECONDS
-            if report.updates or report.stats:
+            if report.updates:
+                parent.stop_clock()  # a caller that is slow to read has not made the engine hang
+                steps.send(report)
+            elif report.stats:
                 parent.channel.send(report)
 
 

@@ -37,7 +37,7 @@ class AsyncLLM:
         engine_options, text_options = sort_keywords({"model": model, **options})
         with ExitStack() as stack:
             process = stack.enter_context(EngineProcess(engine_options))
-            text = ModelText(engine_options, text_options)
+            text = ModelText(process.options, text_options)
             self._frontend = Frontend(text, process.wait_until_ready(), engine_options)
             self._end_process = weakref.finalize(self, stack.pop_all().close)
         self._end_process.atexit = False  # threads have ended by then, and the process ends with its parent anyway

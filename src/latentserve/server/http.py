@@ -45,7 +45,7 @@ def serve_http(service: Service, listener: socket.socket) -> None:
     except OSError as error:
         raise ConfigError(f"Cannot use --ssl-keyfile and --ssl-certfile ({error}). Give PEM files.") from None
     gc.freeze()
-    sys.setswitchinterval(0.001)  # how long a thread that renders a huge prompt can keep the event loop waiting
+    sys.setswitchinterval(0.0002)  # how long each thread that prepares a request can keep the event loop waiting
     open_port(listener)
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(_Server(config, service).run_on(listener))

@@ -22,7 +22,7 @@ from latentserve.frontend.generation import Generation, GenerationRequest
 from latentserve.frontend.inputs import Frontend
 from latentserve.frontend.request_log import RequestLog
 from latentserve.server.documents import MAX_JSON_VALUES, encode_in_pieces, load_json
-from latentserve.server.intake import Intake
+from latentserve.server.intake import MAX_BODY_BYTES, Intake
 from latentserve.server.lanes import Lanes
 from latentserve.server.limits import check_choices, reply_size, token_limit
 from latentserve.server.metrics import Metrics
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 Parsed = TypeVar("Parsed", bound="Body")
 
 SCHEMA_REF = "#/components/schemas/{model}"
-_PREPARING_THREADS = {16 << 10: 2, 1 << 20: 2}  # by the body's bytes
+_PREPARING_THREADS = {16 << 10: 2, 1 << 20: 4, MAX_BODY_BYTES: 2}  # by the body's bytes; tokenisers run in parallel
 _SMALL_REPLY = 4096  # by `reply_size`
 _REPLYING_THREADS = {_SMALL_REPLY: 1, 1 << 16: 1}
 _MAX_INLINE_LOGPROBS = 64  # encoding more than this would hold up other streams

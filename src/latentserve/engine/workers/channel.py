@@ -37,7 +37,7 @@ class Channel:
         """None if the other end has left or sends anything else, or if `give_up` says so after a silent tick."""
         buffer, self.silence = self._buffer, 0.0
         with suppress(OSError, DecodeError):
-            while len(buffer) < _LENGTH.size or len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            while (payload := self._next_payload()) is None:
                 try:
                     if len(buffer) > max_bytes or not (data := self.socket.recv(1 << 18)):
                         return None
@@ -47,10 +47,26 @@ class Channel:
                     self.silence += TICK_SECONDS
                     if give_up():
                         return None
-            payload = buffer[_LENGTH.size : end]
-            del buffer[:end]
             return msgpack.decode(payload, type=kind)
         return None
+
+    def poll(self, kind: type[Message]) -> list[Message] | None:
+        """For an event loop: the messages that have arrived, without waiting. None if the other end has left."""
+        try:
+            if not (data := self.socket.recv(1 << 16, socket.MSG_DONTWAIT)):
+                return None
+        except OSError as error:
+            return [] if isinstance(error, BlockingIOError) else None
+        self._buffer += data
+        return [msgpack.decode(payload, type=kind) for payload in iter(self._next_payload, None)]
+
+    def _next_payload(self) -> bytearray | None:
+        buffer = self._buffer
+        if len(buffer) < _LENGTH.size or len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            return None
+        payload = buffer[_LENGTH.size : end]
+        del buffer[:end]
+        return payload
 
     def close(self) -> None:
         with self.socket, suppress(OSError):

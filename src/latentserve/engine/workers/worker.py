@@ -67,6 +67,10 @@ class Parent:
                     if call.replies:
                         reply(result)
 
+    def stop_clock(self) -> None:
+        """Until the next `obey`, the main thread does not count as stalled."""
+        self._stalled = None
+
     def reply(self, result: Any) -> None:
         self.channel.send(report_result(result))
 
@@ -80,8 +84,8 @@ class Parent:
         while True:
             self.channel.send(Report(stalled=self._stalled or 0.0))
             time.sleep(TICK_SECONDS)
-            if self._stalled is not None:
-                self._stalled += TICK_SECONDS
+            if (stalled := self._stalled) is not None:
+                self._stalled = stalled + TICK_SECONDS
 
 
 def invoke(target: Any, call: Call) -> Any:
