@@ -2,31 +2,65 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-let conversation = [];
+// The log shows exactly these, and the model is sent exactly these. Each is { question, reasoning, content, speed, note }.
+let turns = [];
 let running = null; // the AbortController of the reply that is being written
+let broken = null; // the last turn, if an error cut its reply
+
+// The tab's storage outlasts a reload. If it is full or forbidden, the page works without it.
+function remember(name, value) {
+  try {
+    sessionStorage.removeItem(name); // or a value that does not fit would leave an older one
+    sessionStorage.setItem(name, JSON.stringify(value));
+  } catch {}
+}
+
+function recall(name) {
+  try {
+    return JSON.parse(sessionStorage.getItem(name));
+  } catch {}
+}
+
+function save() {
+  remember("turns", turns);
+  remember("draft", byId("input").value);
+}
+
+// The server
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
-  if (byId("key").value) headers.Authorization = `Bearer ${byId("key").value}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) byId("key").hidden = false;
+  const key = byId("key").value.trim();
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`; // as bytes
+  const response = await fetch(path, { ...options, headers }).catch(() => {
+    throw new Error("The server cannot be reached. Check that it is running.");
+  });
+  if (key === byId("key").value.trim() && (response.ok || response.status === 401)) showAccess(key, response.ok);
   if (response.ok) return response;
+  if (response.status === 401) throw new Error("Not sent: the API key was missing or wrong.");
   const body = await response.json().catch(() => null);
   throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+}
+
+function showAccess(key, granted) {
+  if (granted && document.activeElement === byId("key")) byId("input").focus();
+  byId("access").hidden = granted;
+  byId("key").setAttribute("aria-invalid", Boolean(key) && !granted);
+  byId("key-note").textContent = key ? "This key is wrong." : "Enter the server's API key.";
+  remember("key", granted ? key : "");
 }
 
 async function showModel() {
   try {
     byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-  } catch (error) {
-    byId("model").textContent = byId("key").hidden ? error.message : "Enter the server's API key.";
-  }
+  } catch {} // a message that is sent meets the same failure, and shows it
 }
 
 async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const next = () => reader.read().catch(() => ({ done: true }));
   let pending = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  for (let read = await next(); !read.done; read = await next()) {
     const events = (pending + read.value).split("\n\n");
     pending = events.pop();
     for (const event of events) {
@@ -36,7 +70,43 @@ async function* chunksOf(response) {
       yield chunk;
     }
   }
-  throw new Error("The connection ended before the reply did.");
+  throw new Error("The connection to the server ended before the reply did.");
+}
+
+// The log
+
+// Prose and Markdown's fenced code, as [tag, text]. A fence that is still open runs to the end.
+function blocksOf(text) {
+  const blocks = [["DIV", []]];
+  let open = null;
+  for (const line of text.split(/\r?\n/)) {
+    const fence = /^(?<indent>[ \t]*)(?<marks>`{3,}(?!.*`)|~{3,})(?<info>.*)$/.exec(line)?.groups;
+    // A fence that is set in by four more columns belongs to the code.
+    const closes = open && fence?.marks.startsWith(open.marks) && !fence.info.trim() && fence.indent.length < open.indent.length + 4;
+    if (open ? closes : fence) {
+      open = open ? null : fence;
+      blocks.push([open ? "PRE" : "DIV", []]);
+    } else {
+      blocks.at(-1)[1].push(open && line.startsWith(open.indent) ? line.slice(open.indent.length) : line);
+    }
+  }
+  const joined = blocks.map(([tag, lines]) => [tag, lines.join("\n")]);
+  return joined.map(([tag, body]) => [tag, tag === "PRE" ? body : body.replace(/^\n+/, "").trimEnd()]);
+}
+
+// Appends where it can, which keeps the reader's selection while the reply grows.
+function setText(element, text) {
+  const shown = element.textContent;
+  if (!text.startsWith(shown)) element.textContent = text;
+  else if (text !== shown) element.append(text.slice(shown.length));
+}
+
+function setBlocks(parent, text) {
+  const blocks = blocksOf(text); // prose and code alternate, so a position keeps its tag
+  while (parent.children.length > blocks.length) parent.lastChild.remove();
+  blocks.forEach(([tag, body], index) => {
+    setText(parent.children[index] ?? parent.appendChild(document.createElement(tag)), body);
+  });
 }
 
 // Keeps the newest text in view, unless the reader has scrolled up.
@@ -47,74 +117,100 @@ function following(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
-class Reply {
-  constructor() {
-    this.element = byId("reply").content.firstElementChild.cloneNode(true);
-    this.status = this.element.querySelector(".status");
-    this.content = this.reasoning = this.speed = this.note = "";
-    this.first = null;
-    this.drawing = false;
+// Makes the log show `turns`. Only its end ever changes.
+function draw() {
+  const log = byId("log");
+  while (log.children.length > turns.length) log.lastChild.remove();
+  for (let index = Math.max(log.children.length - 1, 0); index < turns.length; index++) {
+    const turn = turns[index];
+    const element = log.children[index] ?? log.appendChild(byId("turn").content.firstElementChild.cloneNode(true));
+    setText(element.querySelector(".user"), turn.question);
+    setBlocks(element.querySelector(".reasoning"), turn.reasoning);
+    setBlocks(element.querySelector(".assistant .content"), turn.content);
+    element.querySelector("details").hidden = !turn.reasoning;
+    element.querySelector(".status").textContent = [turn.speed, turn.note].filter(Boolean).join(" · ") || "Waiting…";
   }
+}
 
-  add({ choices: [choice], usage }) {
-    if (!choice) return;
-    this.content += choice.delta.content ?? "";
-    this.reasoning += choice.delta.reasoning ?? "";
-    if (choice.finish_reason === "length") this.note = "cut at the length limit";
-    const now = { time: performance.now(), tokens: usage.completion_tokens };
-    this.first ??= now;
-    const rate = (1000 * (now.tokens - this.first.tokens)) / (now.time - this.first.time);
-    this.speed = `${now.tokens} tokens` + (rate > 0 && rate < Infinity ? ` · ${rate.toFixed(1)} tokens/s` : "");
-    // Tokens can come faster than frames.
-    if (!this.drawing) requestAnimationFrame(() => this.draw());
-    this.drawing = true;
-  }
+function showProblem(message) {
+  byId("problem").hidden = !message;
+  byId("reason").textContent = message;
+}
 
-  draw() {
-    this.drawing = false;
-    following(() => {
-      for (const name of ["content", "reasoning"]) {
-        const part = this.element.querySelector(`.${name}`);
-        const added = this[name].slice(part.textContent.length);
-        if (added) part.append(added);
-      }
-      this.element.querySelector("details").hidden = !this.reasoning;
-      this.status.textContent = [this.speed, this.note].filter(Boolean).join(" · ");
-    });
-  }
+// A turn
+
+// Ends the last turn early. If the model wrote nothing, its question leaves the chat and returns to the box.
+function cut(note) {
+  const turn = turns.at(-1);
+  Object.assign(turn, { note, open: false });
+  if (turn.content || turn.reasoning) return turn;
+  turns.pop();
+  byId("input").value = [turn.question, byId("input").value].filter(Boolean).join("\n\n");
+  return null;
 }
 
 function setRunning(controller) {
   running = controller;
   byId("send").hidden = Boolean(controller);
   byId("stop").hidden = !controller;
-  byId("input").focus();
+  save();
 }
 
-async function ask(text) {
-  const question = Object.assign(document.createElement("article"), { className: "user content", textContent: text });
-  const reply = new Reply();
-  const turns = conversation; // "New chat" may replace it meanwhile
-  const turn = { role: "user", content: text };
-  byId("log").append(question, reply.element);
-  byId("log").scrollTop = byId("log").scrollHeight;
-  setRunning(new AbortController());
-  try {
-    const stream_options = { include_usage: true, continuous_usage_stats: true };
-    const body = JSON.stringify({ messages: [...turns, turn], stream: true, stream_options });
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const chunk of chunksOf(response)) reply.add(chunk);
-  } catch (error) {
-    const stopped = running.signal.aborted;
-    reply.note = stopped ? "stopped" : error.message;
-    reply.status.classList.toggle("failed", !stopped);
-    if (!stopped && !reply.content) byId("input").value ||= text;
+async function write(turn, signal) {
+  const messages = turns.flatMap(({ question, content }) => [
+    { role: "user", content: question },
+    { role: "assistant", content },
+  ]);
+  const stream_options = { include_usage: true, continuous_usage_stats: true };
+  const body = JSON.stringify({ messages: messages.slice(0, -1), stream: true, stream_options });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  if (!byId("model").textContent) showModel();
+  let first = null;
+  let frame = null;
+  for await (const { choices: [choice], usage } of chunksOf(response)) {
+    if (!choice) continue;
+    turn.content += choice.delta.content ?? "";
+    turn.reasoning += choice.delta.reasoning ?? "";
+    if (choice.finish_reason === "length") turn.note = "cut at the length limit";
+    const now = { time: performance.now(), tokens: usage.completion_tokens };
+    first ??= now;
+    const rate = (1000 * (now.tokens - first.tokens)) / (now.time - first.time);
+    turn.speed = `${now.tokens} tokens` + (rate > 0 && rate < Infinity ? ` · ${rate.toFixed(1)} tokens/s` : "");
+    cancelAnimationFrame(frame); // tokens can come faster than frames
+    frame = requestAnimationFrame(() => following(draw));
   }
-  if (reply.content) turns.push(turn, { role: "assistant", content: reply.content });
-  reply.draw();
-  setRunning(null);
 }
 
+async function ask(question) {
+  const turn = { question, reasoning: "", content: "", speed: "", note: "", open: true };
+  const controller = new AbortController();
+  turns.push(turn);
+  showProblem("");
+  setRunning(controller);
+  draw();
+  byId("log").scrollTop = byId("log").scrollHeight;
+  byId("input").focus();
+  const error = await write(turn, controller.signal).catch((error) => error);
+  if (running !== controller) return; // "New chat" has ended it
+  const failed = error && !controller.signal.aborted;
+  following(() => {
+    turn.open = false;
+    broken = error ? cut(failed ? "cut by an error" : "stopped") : null;
+    showProblem(failed ? error.message : "");
+    setRunning(null);
+    draw();
+  });
+}
+
+// The controls
+
+// Send, Stop and Retry change places when clicked, so a double click's second half would undo its first.
+document.addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.matches("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+  byId("input").focus();
+}, { capture: true });
 byId("form").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = byId("input").value;
@@ -125,14 +221,33 @@ byId("form").addEventListener("submit", (event) => {
 byId("input").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  byId("form").requestSubmit();
+  if (!event.repeat) byId("form").requestSubmit();
 });
-byId("stop").addEventListener("click", () => running?.abort());
+byId("input").addEventListener("input", () => remember("draft", byId("input").value));
+byId("stop").addEventListener("click", () => {
+  running?.abort();
+  byId("input").focus();
+});
+byId("retry").addEventListener("click", () => {
+  showProblem("");
+  if (broken) ask(turns.pop().question);
+  else byId("form").requestSubmit();
+});
 byId("clear").addEventListener("click", () => {
   running?.abort();
-  conversation = [];
-  byId("log").replaceChildren();
+  turns = [];
+  showProblem("");
+  setRunning(null);
+  draw();
   byId("input").focus();
 });
 byId("key").addEventListener("change", showModel);
+addEventListener("pagehide", save);
+
+turns = recall("turns") ?? [];
+byId("input").value = recall("draft") ?? "";
+byId("key").value = recall("key") ?? "";
+if (turns.at(-1)?.open) cut("stopped");
+save();
+following(draw);
 showModel();
