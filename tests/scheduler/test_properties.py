@@ -28,7 +28,7 @@ class Device:
 
     def __init__(self, has_slot_state):
         self.has_slot_state, self.rows, self.table, self.slots, self.last = has_slot_state, {}, {}, {}, {}
-        self.nan = set()  # rows
+        self.nan, self.held = set(), {}  # rows, and the tokens of slots whose masks were late
 
     def run(self, plan):
         assert len({write[:2] for write in plan.orders.page_writes}) == len(plan.orders.page_writes)
@@ -57,6 +57,12 @@ class Device:
         assert len({cut.snapshot for cut in plan.orders.cuts}) == len(plan.orders.cuts)
         self.copy(plan.orders.saves)
         return result
+
+    def hold(self, slots):
+        self.held |= {slot: self.last.pop(slot) for slot in slots}
+
+    def sample_held(self, plan):
+        return StepResult({work.slot: [self.held.pop(work.slot)] for work in plan.work})
 
     def copy(self, pairs):
         for source, target in pairs:
@@ -116,13 +122,22 @@ def test_every_request_finishes_with_its_own_tokens(seed, pages, slots, snapshot
             del outputs[id]
         if rng.random() < 0.01:
             cache.reset_prefix_cache()
+        if ready := [id for id in scheduler.held if rng.random() < 0.3]:
+            late = scheduler.resume(ready)
+            in_flight.append((late, device.sample_held(late.plan)))
         if step := scheduler.schedule():
             assert sum(len(work.token_ids) for work in step.plan.work) <= budget
             assert len({work.slot for work in step.plan.work}) == len(step.plan.work)
             in_flight.append((step, device.run(step.plan)))
-        if in_flight and (not step or len(in_flight) == depth):
+        keep = depth - 1 if step else max(0, len(in_flight) - 1)
+        while len(in_flight) > keep:
             for update in scheduler.finish(*in_flight.popleft()):
                 outputs[update.id] += update.token_ids or [update.finish_reason]
+        if step and in_flight:  # some of its masks are late
+            pairs = zip(step.plan.work, step.sequences, strict=True)
+            late_slots = {work.slot for work, each in pairs if work.samples and each.lease and rng.random() < 0.1}
+            scheduler.hold(step, late_slots)
+            device.hold(late_slots)
         if not (arriving or len(scheduler) or in_flight):
             break
     assert outputs == {id: expected_output(requests[id]) for id in outputs}

@@ -145,7 +145,7 @@ def ranks_as_threads():
                 for call in calls:
                     result = invoke(executor, call)
                     if call.replies:
-                        channel.send(report_result(result.wait() if call.name == "sample" else result))
+                        channel.send(report_result(result.wait() if hasattr(result, "wait") else result))
         except Exception as error:
             channel.send(report_failure(error))
         channel.close()

@@ -1,22 +1,24 @@
 """The step loop, over token ids."""
 
-from collections import deque
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from latentserve.engine.executor import Executor, LocalExecutor, Pending
+from latentserve.engine.executor import Executor, LocalExecutor
 from latentserve.engine.grammars import Grammars
+from latentserve.engine.masks import MaskWorkers
+from latentserve.engine.replica import Replica
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
 from latentserve.protocol.control import EngineStats
 from latentserve.protocol.request import CoreRequest, Update
 from latentserve.protocol.step import Plan
-from latentserve.scheduler.scheduler import Scheduler, Step
+from latentserve.scheduler.scheduler import Step
 
 # A cached prefix may draw a request to a replica that has this many more than the emptiest, or a quarter more.
 # Without a limit, one system prompt would send every request to the replica that saw it first.
 PREFIX_PULL = 4
-_IDLE_WAIT_SECONDS = 0.005  # for a grammar, when there is nothing else to do
+_IDLE_SECONDS = 0.0005  # between looks for a grammar or a mask, when there is nothing else to do
 
 
 def start_core(options: EngineOptions) -> "EngineCore":
@@ -25,36 +27,6 @@ def start_core(options: EngineOptions) -> "EngineCore":
     from latentserve.engine.workers.cluster import start_replicas  # the channels, which one rank does without
 
     return EngineCore(start_replicas(options), options)
-
-
-class Replica:
-    """One copy of the model: its scheduler, its devices and its steps in flight."""
-
-    def __init__(self, executor: Executor, grammars: Grammars, options: EngineOptions) -> None:
-        self.executor, self._grammars = executor, grammars
-        self._overlap = executor.spec.overlap_scheduling
-        self.depth = 2 if self._overlap else options.pipeline_parallel_size  # steps in flight that keep it busy
-        self.scheduler = Scheduler(executor.spec.capacity, executor.spec.token_budget, self._overlap, options)
-        self.in_flight: deque[tuple[Step, Pending]] = deque()
-
-    @property
-    def load(self) -> int:
-        return len(self.scheduler)
-
-    def sample(self, step: Step) -> list[Update]:
-        """With overlap scheduling, the previous step ends here: the grammars need its tokens to mask this one's."""
-        updates = self.finish_oldest() if self._overlap else []
-        self.in_flight.append((step, self.executor.sample(self._grammars.masks(step))))
-        return updates
-
-    def finish_oldest(self) -> list[Update]:
-        if not self.in_flight:
-            return []
-        step, pending = self.in_flight.popleft()
-        updates = self.scheduler.finish(step, pending.wait())
-        for id in self._grammars.advance(updates):
-            self.scheduler.remove(id)
-        return updates
 
 
 class EngineCore:
@@ -67,14 +39,14 @@ class EngineCore:
         self.executor = executors[0]  # all are alike
         info, count = self.executor.spec.info, len(executors)
         self.info = replace(info, cache_tokens=info.cache_tokens * count, weight_bytes=info.weight_bytes * count)
-        self._grammars = Grammars(self.info, options)
-        self.replicas = [Replica(executor, self._grammars, options) for executor in executors]
+        self._grammars, self._masks = Grammars(self.info, options), MaskWorkers(info.vocab_size)
+        self.replicas = [Replica(executor, self._masks, options) for executor in executors]
         self._exchanges_tokens = Layout.of(options).exchanges_tokens
         self._counts_experts = options.enable_expert_metrics
 
     @property
     def has_work(self) -> bool:
-        return self._is_busy() or bool(self._grammars.compiling)
+        return any(replica.in_flight or replica.load for replica in self.replicas) or bool(self._grammars.compiling)
 
     def add(self, request: CoreRequest) -> None:
         if request.grammar is None:
@@ -84,20 +56,22 @@ class EngineCore:
 
     def abort(self, id: int) -> None:
         self._grammars.remove(id)
+        self._masks.remove(id)
         for replica in self.replicas:
             replica.scheduler.remove(id)
 
     def step(self) -> list[Update]:
         """Launch every replica's next step, and only then read the oldest, so that no device waits for the host."""
         updates = self._admit_compiled() if self._grammars.compiling else []
-        steps = {replica: replica.scheduler.schedule() for replica in self.replicas}
+        steps = {replica: replica.schedule() for replica in self.replicas}
         self._forward(steps)
         for replica, step in steps.items():
             if step:
                 updates += replica.sample(step)
         for replica, step in steps.items():
-            if step is None or len(replica.in_flight) >= replica.depth:
-                updates += replica.finish_oldest()
+            updates += replica.finish(keep=replica.depth - 1 if step else max(0, len(replica.in_flight) - 1))
+        if not (updates or any(steps.values()) or any(replica.in_flight for replica in self.replicas)):
+            time.sleep(_IDLE_SECONDS)
         return updates
 
     def stats(self) -> EngineStats:
@@ -119,17 +93,16 @@ class EngineCore:
 
     def close(self) -> None:
         self._grammars.close()
+        self._masks.close()
         for replica in self.replicas:
             replica.in_flight.clear()
             replica.executor.close()
 
-    def _is_busy(self) -> bool:
-        return any(replica.in_flight or replica.load for replica in self.replicas)
-
     def _admit_compiled(self) -> list[Update]:
         """Returns the errors of the grammars that did not compile."""
-        ready, failed = self._grammars.collect(0 if self._is_busy() else _IDLE_WAIT_SECONDS)
-        for request in ready:
+        ready, failed = self._grammars.collect()
+        for request, matcher in ready:
+            self._masks.add(request, matcher)
             self._route(request)
         return failed
 

@@ -26,6 +26,9 @@ class Executor(Protocol):
 
     def sample(self, masks: Masks) -> Pending: ...
 
+    def sample_held(self, plan: Plan, masks: Masks) -> Pending:
+        """Between two steps: a token for each slot of the plan, from the logits kept when its mask was late."""
+
     def expert_tokens(self) -> dict[int, list[int]] | None: ...
 
     def check(self) -> None:
@@ -49,6 +52,9 @@ class LocalExecutor:
 
     def sample(self, masks: Masks) -> Pending:
         return self._started.runner.sample(masks)
+
+    def sample_held(self, plan: Plan, masks: Masks) -> Pending:
+        return self._started.runner.sample_held(plan, masks)
 
     def expert_tokens(self) -> dict[int, list[int]] | None:
         counters = self._started.expert_counters

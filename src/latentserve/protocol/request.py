@@ -43,6 +43,14 @@ class CoreRequest:
     group: int | None = None  # for the choices of one request: the id of the first
     interactive: bool = True  # whether someone waits for it. If not, throughput alone counts.
 
+    @property
+    def share(self) -> int:
+        """Sequences with the same share divide one request's claim on slots and cores.
+
+        Where nobody waits, each has its own: choices then keep their order, and find their prompt still cached.
+        """
+        return self.group if self.interactive and self.group is not None else self.id
+
 
 @dataclass(slots=True)
 class TokenLogprobs:

@@ -15,6 +15,7 @@ MOST_VERIFIED = 256  # drafts never take a step past this many rows of logits
 # Grammar masks, by slot: a bit for each token (the lowest bit of a byte first), set where it is allowed. With drafts,
 # the masks of the slot's rows follow one another.
 Masks = dict[int, bytes]
+LATE = b""  # in place of a mask: what the step samples in this slot is void, and its logits are kept for `sample_held`
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device, use_kernels
 from latentserve.ops.sampling.acceptance import Frontier, accept
-from latentserve.protocol.step import MOST_VERIFIED, Capacity, Masks, Plan, Work
+from latentserve.protocol.step import LATE, MOST_VERIFIED, Capacity, Masks, Plan, Work
 from latentserve.runner.drafter import Proposer, Verified
 from latentserve.runner.graphs import Graph, LoadedStep, capture, graph_shapes, load, padding
 from latentserve.runner.inputs import Outline, SampleRows, Shape, StepInputs, unpack
@@ -67,6 +67,7 @@ class Runner:
                 self.proposer = Proposer(drafter, self.cache, self.frontier, self.sampler.state, self.page_table)
         self.graphs: list[Graph] = []
         self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size, a power of two
+        self._held: dict[int, Tensor] = {}  # by slot: the logits, [vocabulary], whose mask was late
         # What `forward` leaves for `sample`:
         self._pending = PendingResult()
         self._to_sample: tuple[LoadedStep, Tensor, SampleRows] | None = None  # with the logits
@@ -113,6 +114,23 @@ class Runner:
             verified = self._sample(*self._to_sample, masks) if self._to_sample else None
             if self._to_draft:
                 self._draft(*self._to_draft, verified)
+        return self._end_step()
+
+    def sample_held(self, plan: Plan, masks: Masks) -> PendingResult:
+        """The plan's admissions take the void tokens out of the penalties' counts."""
+        with self._computing():
+            if plan.admissions:
+                self.sampler.admit(plan.admissions)
+            logits = torch.stack([self._held.pop(work.slot) for work in plan.work])
+            slots = to_device([work.slot for work in plan.work], self.device)
+            positions = to_device([work.start for work in plan.work], self.device)
+            rows = SampleRows(plan.work, slots[:0], slots, positions)  # they are rows of no batch
+            sampled = self._sample_rows(logits, rows, masks)
+            if self.max_drafts:  # no `accept` follows to count them
+                self.sampler.state.counts[rows.slots, sampled] += 1
+        return self._end_step()
+
+    def _end_step(self) -> PendingResult:
         pending, self._pending, self._to_sample, self._to_draft = self._pending, PendingResult(), None, None
         if self.device.type == "cuda":
             pending.done = torch.cuda.Event()
@@ -130,6 +148,8 @@ class Runner:
             self.page_table[slots, indices] = pages.int()
         if plan.admissions:
             self.sampler.admit(plan.admissions)
+            for admission in plan.admissions:
+                self._held.pop(admission.slot, None)
         if self.host and plan.orders.offload:
             self.host.start(plan.orders.offload)
         self.cache.copy_slots(plan.orders.restores)
@@ -160,7 +180,7 @@ class Runner:
         chunks = zip(hidden[: len(targets)].split(PROMPT_LOGITS_ROWS), targets.split(PROMPT_LOGITS_ROWS), strict=True)
         return [PendingLogprobs(self.decoder.logits(rows), token_ids, top) for rows, token_ids in chunks]
 
-    def _sample(self, step: LoadedStep, logits: Tensor, rows: SampleRows, masks: Masks) -> Verified | None:
+    def _sample_rows(self, logits: Tensor, rows: SampleRows, masks: Masks) -> Tensor:
         pending = self._pending
         pending.slots = [each.slot for each in rows.work]
         tops = {row: self.sampler.sampling(slot).logprobs for row, slot in enumerate(pending.slots)}
@@ -172,6 +192,14 @@ class Runner:
         pending.sampled, sampled = to_host(outcome), outcome[0]
         if pending.top_counts:
             pending.logprobs = PendingLogprobs(raw_logits, sampled[wanted], max(pending.top_counts.values()))
+        return sampled
+
+    def _sample(self, step: LoadedStep, logits: Tensor, rows: SampleRows, masks: Masks) -> Verified | None:
+        if late := {slot for slot, mask in masks.items() if mask == LATE}:
+            masks = {slot: mask for slot, mask in masks.items() if slot not in late}
+            firsts = {work.slot: row for row, work in reversed(list(enumerate(rows.work))) if work.slot in late}
+            self._held |= {slot: logits[row].clone() for slot, row in firsts.items()}
+        pending, sampled = self._pending, self._sample_rows(logits, rows, masks)
         if not self.frontier:
             return None
         token_ids, positions, _ = step.columns()

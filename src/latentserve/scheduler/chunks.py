@@ -10,6 +10,18 @@ LONG_PREFILL_TOKENS = 3072
 ATTENTION_PARITY = 16384
 
 
+class StepSizes(dict[Sequence, int]):
+    """How many tokens each sequence has in the step being planned, and what is left of the step."""
+
+    def __init__(self, budget: int, most_sequences: int) -> None:
+        self.budget, self._most_sequences = budget, most_sequences
+        self.long: list[Sequence] = []  # the long prompts among them
+
+    @property
+    def is_full(self) -> bool:
+        return not self.budget or len(self) == self._most_sequences
+
+
 class ChunkPolicy:
     """A prompt is long while what is left of it costs more than `threshold` tokens without context.
 

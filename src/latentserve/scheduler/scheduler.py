@@ -8,14 +8,15 @@ sequence is never preempted, so it always finishes.
 import itertools
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineStats
 from latentserve.protocol.request import CoreRequest, Update
-from latentserve.protocol.step import LAST_SAMPLED, Admission, Capacity, Plan, StepResult, Work
-from latentserve.scheduler.chunks import ChunkPolicy
+from latentserve.protocol.step import LAST_SAMPLED, Capacity, Plan, StepResult, Work
+from latentserve.scheduler.chunks import ChunkPolicy, StepSizes
 from latentserve.scheduler.drafts import DraftPolicy
 from latentserve.scheduler.kv.manager import KVCacheManager
 from latentserve.scheduler.kv.tiers import HostTier
@@ -36,18 +37,7 @@ _NON_FINITE = (
 class Step(NamedTuple):
     plan: Plan
     sequences: list[Sequence]  # one for each of `plan.work`
-
-
-class _Sizes(dict[Sequence, int]):
-    """How many tokens each sequence has in the step being planned, and what is left of the step."""
-
-    def __init__(self, budget: int, most_sequences: int) -> None:
-        self.budget, self._most_sequences = budget, most_sequences
-        self.long: list[Sequence] = []  # the long prompts among them
-
-    @property
-    def is_full(self) -> bool:
-        return not self.budget or len(self) == self._most_sequences
+    late: set[int]  # slots whose tokens are void, because their masks were late
 
 
 class Scheduler:
@@ -59,6 +49,7 @@ class Scheduler:
         self.chunks = ChunkPolicy(token_budget, options.long_prefill_token_threshold)
         self._waiting = WaitingQueue(capacity.slots)
         self._running: dict[int, Sequence] = {}  # in the order of admission
+        self.held: dict[int, Sequence] = {}  # those of them that wait for a late mask
         self._token_budget, self._overlap_scheduling = token_budget, overlap_scheduling
         self._stages = options.pipeline_parallel_size
         self._counts = EngineStats()
@@ -84,10 +75,10 @@ class Scheduler:
                 self._drafts.remove(id)
 
     def schedule(self) -> Step | None:
-        step, preemptions = Step(Plan([]), []), self._counts.preemptions
+        step, preemptions = Step(Plan([]), [], set()), self._counts.preemptions
         self._steps += 1
         # The sequences are spread over as many steps as a pipeline has stages, so that each has one to work on.
-        sizes = _Sizes(self._token_budget, -(-min(len(self), self.cache.slots) // self._stages))
+        sizes = StepSizes(self._token_budget, -(-min(len(self), self.cache.slots) // self._stages))
         self._continue_running(sizes)
         if self._counts.preemptions == preemptions:
             self._admit_waiting(step, sizes)
@@ -105,6 +96,25 @@ class Scheduler:
         step.plan.orders = self.cache.take_orders()
         return step
 
+    def hold(self, step: Step, slots: set[int]) -> None:
+        """These slots' masks are late for the step just planned. They lose their drafts, and wait for `resume`."""
+        step.late.update(slots)
+        for work, sequence in zip(step.plan.work, step.sequences, strict=True):
+            if work.slot in slots:
+                sequence.computed -= work.drafts
+                sequence.pending -= work.drafts
+                sequence.held, self.held[sequence.request.id] = True, sequence
+
+    def resume(self, ids: Iterable[int]) -> Step:
+        """A step without a forward pass, which samples the tokens that these held sequences wait for."""
+        step = Step(Plan([]), [self.held.pop(id) for id in ids], set())
+        for sequence in step.sequences:
+            assert sequence.lease is not None
+            step.plan.work.append(Work(sequence.lease.slot, len(sequence.tokens) - 1, sequence.tokens[-1:], True))
+            if sequence.request.sampling.has_penalties:
+                step.plan.admissions.append(sequence.admission())
+        return step
+
     def finish(self, step: Step, result: StepResult) -> list[Update]:
         """Take in a step's result. Steps finish in the order in which they were scheduled."""
         updates = []
@@ -117,10 +127,11 @@ class Scheduler:
             if work.targets:
                 positions = slice(work.start, work.start + len(work.targets))
                 sequence.prompt_logprobs[positions] = result.prompt_logprobs[work.slot]
-            if not work.samples:
+            if not work.samples or work.slot in step.late:
                 continue
             token_ids = result.token_ids[work.slot]
             sequence.pending -= 1 + work.drafts
+            sequence.held = False
             if self._drafts:
                 accepted = len(token_ids) - 1
                 sequence.computed -= work.drafts - accepted
@@ -160,11 +171,11 @@ class Scheduler:
         log.error("A request failed. %s", error)
         return [Update(sequence.request.id, [], finish_reason="error", error=error, model_at_fault=True)]
 
-    def _continue_running(self, sizes: _Sizes) -> None:
+    def _continue_running(self, sizes: StepSizes) -> None:
         prompts = []
         for sequence in list(self._running.values()):
             length = sequence.length
-            if sequence.pending and (not self._overlap_scheduling or length >= sequence.max_length):
+            if sequence.pending and (not self._overlap_scheduling or sequence.held or length >= sequence.max_length):
                 continue
             if length - sequence.computed > 1:
                 prompts.append(sequence)
@@ -173,7 +184,7 @@ class Scheduler:
         for sequence in prompts:
             self._take_chunk(sizes, sequence)
 
-    def _admit_waiting(self, step: Step, sizes: _Sizes) -> None:
+    def _admit_waiting(self, step: Step, sizes: StepSizes) -> None:
         index = 0
         while index < LOOK_AHEAD and not sizes.is_full and self.cache.can_admit:
             if (sequence := self._waiting.peek(index)) is None:
@@ -186,7 +197,7 @@ class Scheduler:
                 break
             index += 1
 
-    def _admit(self, step: Step, sizes: _Sizes, sequence: Sequence) -> bool:
+    def _admit(self, step: Step, sizes: StepSizes, sequence: Sequence) -> bool:
         request, keys, reusable = sequence.request, sequence.keys, sequence.reusable
         crowded = len(sizes.long) >= self.chunks.most_long
         if sequence.pending or (crowded and self.chunks.is_long(sequence, self.cache.cached_len(keys, reusable))):
@@ -201,8 +212,7 @@ class Scheduler:
             sequence.cached_len, sequence.admitted_at = lease.cached_len, time.monotonic()
             self._counts.prefix_queried_tokens += len(request.prompt)
             self._counts.prefix_hit_tokens += lease.cached_len
-        history = list(sequence.tokens) if request.sampling.has_penalties else []
-        step.plan.admissions.append(Admission(lease.slot, request.sampling, len(request.prompt), history))
+        step.plan.admissions.append(sequence.admission())
         self._take_chunk(sizes, sequence)  # `admit` has made sure of the room, so this preempts nobody
         return True
 
@@ -215,13 +225,13 @@ class Scheduler:
         juniors = [each.lease for each in self._running.values() if each.lease and each.seniority > first.seniority]
         return len(juniors) < len(self._running) and sum(map(self.cache.own_pages, juniors)) < missing
 
-    def _take_chunk(self, sizes: _Sizes, sequence: Sequence) -> None:
+    def _take_chunk(self, sizes: StepSizes, sequence: Sequence) -> None:
         if sequence.lease and not sizes.is_full:
             size = self._chunk_size(sequence, min(self.chunks.least_tokens(sequence), sizes.budget))
             if self._take(sizes, sequence, size) and self.chunks.is_long(sequence, sequence.computed):
                 sizes.long.append(sequence)
 
-    def _take(self, sizes: _Sizes, sequence: Sequence, size: int) -> bool:
+    def _take(self, sizes: StepSizes, sequence: Sequence, size: int) -> bool:
         """Put the sequence in the step, unless that is full, or the sequence is preempted to make room."""
         if sizes.is_full:
             return False
@@ -233,7 +243,7 @@ class Scheduler:
         sizes.budget -= size
         return True
 
-    def _grow_long_prompts(self, sizes: _Sizes) -> None:
+    def _grow_long_prompts(self, sizes: StepSizes) -> None:
         """Into the rest of the budget, if nobody would feel it. Otherwise, short prompts count against each."""
         watched = any(each.request.interactive and each not in sizes.long for each in self._running.values())
         beside = self._token_budget - sizes.budget - sum(sizes[each] for each in sizes.long)
@@ -261,7 +271,7 @@ class Scheduler:
         sequence.computed = end
         sequence.pending += work.samples
 
-    def _preempt(self, sizes: _Sizes) -> None:
+    def _preempt(self, sizes: StepSizes) -> None:
         sequence = max(self._running.values(), key=self._waiting.preemption_order)
         del self._running[sequence.request.id]
         sizes.budget += sizes.pop(sequence, 0)
@@ -275,3 +285,5 @@ class Scheduler:
             self.cache.release(sequence.lease)
             self._waiting.released(sequence)
             sequence.lease = None
+        if self.held.pop(sequence.request.id, None):  # its logits go with the slot
+            sequence.held, sequence.pending = False, 0

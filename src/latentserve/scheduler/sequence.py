@@ -1,7 +1,7 @@
 """One request's progress."""
 
 from latentserve.protocol.request import CoreRequest, FinishReason, TokenLogprobs, Update
-from latentserve.protocol.step import Work
+from latentserve.protocol.step import Admission, Work
 from latentserve.scheduler.kv.manager import Lease
 from latentserve.scheduler.kv.prefix import PrefixKeys
 
@@ -9,8 +9,7 @@ from latentserve.scheduler.kv.prefix import PrefixKeys
 class Sequence:
     def __init__(self, request: CoreRequest, page_size: int, lookahead: int, arrival: int = 0) -> None:
         self.request, self.arrival = request, arrival
-        # Where nobody waits, choices keep their order, and so find their prompt still cached.
-        self.group = request.group if request.interactive and request.group is not None else request.id
+        self.group = request.share
         self.next_try = 0  # the step from which it may try again to pass those ahead of it in the queue
         self.tokens = list(request.prompt)
         self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt, lookahead)
@@ -21,6 +20,7 @@ class Sequence:
         self.cached_len: int | None = None  # the prefix hit at its first admission
         self.admitted_at: float | None = None  # the time of that admission, for the metrics
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.held = False  # the pending token has had to wait for its mask, so no step can continue from it
         self.had_hit = False  # at any admission
         self.trusts_cache = True
         self.finished = False
@@ -48,6 +48,12 @@ class Sequence:
         if not self.trusts_cache:
             return 0
         return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
+
+    def admission(self) -> Admission:
+        assert self.lease is not None
+        sampling = self.request.sampling
+        history = list(self.tokens) if sampling.has_penalties else []
+        return Admission(self.lease.slot, sampling, len(self.request.prompt), history)
 
     def afresh(self, page_size: int) -> "Sequence":
         """The same output so far, with nothing in flight, to be computed without the prefix cache."""

@@ -129,8 +129,14 @@ class ReplicaExecutor:
         self._ranks.send(self._last, *([forward] if plan.work else [forward, end]))
 
     def sample(self, masks: Masks) -> PendingReply:
-        reply = self._ranks.call(self._last[0], "sample", masks, returns=StepResult)
-        self._ranks.send(self._last[1:], Call.of("sample", masks))
+        return self._on_last_stage("sample", masks)
+
+    def sample_held(self, plan: Plan, masks: Masks) -> PendingReply:
+        return self._on_last_stage("sample_held", plan, masks)
+
+    def _on_last_stage(self, name: str, *args: Any) -> PendingReply:
+        reply = self._ranks.call(self._last[0], name, *args, returns=StepResult)
+        self._ranks.send(self._last[1:], Call.of(name, *args))
         return PendingReply(self._ranks, reply)
 
     def expert_tokens(self) -> dict[int, list[int]] | None:
