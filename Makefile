@@ -13,7 +13,8 @@ test: .venv/installed-dev
 test-all: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "" $(ARGS)
 
-# The lower end of each range in pyproject.toml, without the tests that need transformers, which rules those out.
+# The lower end of each range in pyproject.toml, without the tests that need transformers or openai-agents,
+# which rule those out.
 # TORCH names another version of torch, such as a CPU build at hand.
 TORCH ?= $(shell sed -n 's/^ *"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST := build/oldest
@@ -21,9 +22,9 @@ test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
 	sed -n '/^dependencies/,/^]/{/"torch/d;s/^ *"\(.*\)>=\([0-9.]*\),.*/\1==\2/p;}' pyproject.toml >$(OLDEST)/oldest.txt
 	$(OLDEST)/bin/pip install --quiet --no-compile --constraint $(OLDEST)/oldest.txt torch==$(TORCH) . \
-		httpx hypothesis jsonschema openai psutil pytest pytest-timeout pytest-xdist schemathesis selenium
+		anthropic httpx hypothesis jsonschema openai psutil pytest pytest-timeout pytest-xdist schemathesis selenium
 	$(OLDEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS) \
-		$$(grep -rLE '^(from|import) transformers' --include='test_*.py' tests/api tests/cli tests/server tests/text)
+		$$(grep -rLE '^(from|import) (agents|transformers)' --include='test_*.py' tests/api tests/cli tests/server tests/text)
 	$(OLDEST)/bin/pytest -m slow tests/cli/test_install.py -k default_model
 
 lint: .venv/installed-dev

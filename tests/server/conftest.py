@@ -28,3 +28,14 @@ def scripted(glm_folder):
     with serving(glm_folder, *flags, scripted=True) as running:
         yield running
         assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    """The real engine, with a key, on weights that think, call `weather`, and answer once they have its result."""
+    from tests.server.reciter import write_reciter  # torch
+
+    flags = ["--device=cpu", "--max-model-len=4096", "--max-num-seqs=2", "--num-gpu-blocks-override=160"]
+    with serving(write_reciter(tmp_path_factory.mktemp("reciter")), *flags, key="secret") as running:
+        yield running
+        assert "Traceback" not in running.log

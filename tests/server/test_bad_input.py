@@ -10,6 +10,13 @@ from schemathesis.checks import not_a_server_error
 from latentserve.server.intake import MAX_BODY_BYTES
 from tests.server.harness import ENVIRONMENT, HELLO, MODEL, serving
 
+QUICK_EXAMPLES = {
+    f"POST {path}": 25 for path in ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
+}
+QUICK_EXAMPLES |= {"POST /v1/messages": 10, "POST /v1/responses": 10}
+FUZZED = [*QUICK_EXAMPLES, "POST /v1/messages/count_tokens", "GET /v1/models/{id}", "GET /load"]
+FUZZED += ["GET /v1/responses/{id}", "DELETE /v1/responses/{id}"]
+
 
 def refusal(response, status=400):
     assert response.status_code == status, response.text
@@ -167,10 +174,13 @@ def test_with_a_key_every_route_that_does_anything_needs_it(glm_folder):
         assert "secret" not in server.log
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(600, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"])
-def test_schemathesis_finds_no_server_error(server, path, examples):
-    operation = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())[path]["POST"]
+@pytest.mark.parametrize(
+    ("route", "examples"),
+    [*QUICK_EXAMPLES.items(), *(pytest.param(route, 600, marks=pytest.mark.slow) for route in FUZZED)],
+)
+def test_schemathesis_finds_no_server_error(server, route, examples):
+    method, path = route.split()
+    operation = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())[path][method]
     cases = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
     @hypothesis.settings(

@@ -13,13 +13,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from latentserve.errors import EngineError, ModelError, RequestError
-from latentserve.server.model_list import models_api
+from latentserve.server.anthropic.routes import anthropic_api
+from latentserve.server.model_list import is_anthropic_client, models_api
 from latentserve.server.openai.routes import openai_api
 from latentserve.server.request_ids import ID_HEADERS, RequestIds
+from latentserve.server.responses.routes import responses_api
 from latentserve.server.service import SCHEMA_REF, Service, json_response, to_failure
 from latentserve.version import __version__
 
-APIS = [openai_api, models_api]  # an error outside any API's routes has the shape of the first
+APIS = [openai_api, anthropic_api, responses_api, models_api]
 _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
@@ -36,7 +38,8 @@ def build_app(service: Service) -> FastAPI:
     owners = {getattr(route, "endpoint", route): api for api in apis for route in api.router.routes}
 
     async def on_error(request: Request, error: Exception) -> Response:
-        api, failure = owners.get(request.scope.get("endpoint"), apis[0]), to_failure(error)
+        own = apis[APIS.index(anthropic_api if is_anthropic_client(request) else openai_api)]  # for an unknown route
+        api, failure = owners.get(request.scope.get("endpoint"), own), to_failure(error)
         return json_response(api.error_body(failure), failure.status, getattr(error, "headers", None))
 
     for kind in (RequestError, ModelError, EngineError, HTTPException, ClientDisconnect, Exception):
@@ -54,7 +57,7 @@ def _key_check(keys: list[str], key_header: str | None = None) -> list[Any]:
     bearer = HTTPBearer(auto_error=False)
 
     async def check(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
-        # Anthropic's clients send both headers if the environment holds two keys.
+        # A client whose environment holds two keys may send both headers.
         texts = [given.credentials if given else "", request.headers.get(key_header, "") if key_header else ""]
         offered = [text.encode("latin-1") for text in texts if text]  # the header's own bytes
         if not any(secrets.compare_digest(each, key.encode()) for each in offered for key in keys):

@@ -57,6 +57,7 @@ class ChatRequest:
     add_special_tokens: bool = False
     chat_template: str | None = None  # Jinja source, from a trusted caller
     max_length: int | None = None  # a prompt of far more tokens is refused before all of it is tokenised
+    unlisted_tools: frozenset[str] = frozenset()  # of `tools`, by name: the messages describe these themselves
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ class Chat:
         # Tools that may not be called stay in the model's own prompt, so that its cached prefix holds.
         shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
         form, markers = dialect.tool_format, self._tokenizer.markers
-        text = self._render(dialect, messages, definitions if shows_tools else None, request)
+        listed = [tool for tool in definitions or () if tool["function"]["name"] not in request.unlisted_tools]
+        text = self._render(dialect, messages, listed if shows_tools and listed else None, request)
         plain_text = text.replace(BREAK, "")
         if request.max_length is not None:
             self._tokenizer.check_length(plain_text, request.max_length, "messages")
