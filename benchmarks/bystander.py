@@ -129,7 +129,7 @@ class Exchange:
                 self.events.extend(time.perf_counter() for line in response if line.startswith(b'data: {"id"'))
             while piece := response.read(1 << 18):
                 self.content = piece
-            self.status = str(response.status)
+            self.status = self.status if response.length else str(response.status)  # what is left to read
         self.ended = time.perf_counter()
         self.connection.close()
         return self

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from latentserve.engine.interpreter import rare_collections
 from latentserve.errors import ConfigError, EngineError
 from latentserve.server.access_log import log_config
 from latentserve.server.app import build_app
@@ -47,7 +48,7 @@ def serve_http(service: Service, listener: socket.socket) -> None:
     gc.freeze()
     sys.setswitchinterval(0.0002)  # how long each thread that prepares a request can keep the event loop waiting
     open_port(listener)
-    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+    with rare_collections(), asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(_Server(config, service).run_on(listener))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loop took its handler along, and only the ending is left
 
