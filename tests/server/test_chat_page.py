@@ -63,6 +63,16 @@ def browser(chromium):
     assert not errors
 
 
+def load(browser, url=None):
+    """Without a URL, reloads. Waits until the new page's script has run."""
+    browser.execute_script("window.isOld = true")
+    browser.get(url) if url else browser.refresh()
+    try:
+        wait_for(lambda: browser.execute_script("return !window.isOld && typeof ask === 'function'"))
+    except AssertionError:
+        pytest.fail(f"{browser.current_url} did not load: {browser.page_source[:500]}")
+
+
 def resize(browser, size):
     metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
@@ -99,7 +109,7 @@ def ask(browser, text, extra, wait=True):
 
 def test_markup_stays_text_and_reasoning_is_folded(browser, scripted):
     markup = "<img src=x onerror=\"document.title='run'\"> <b>bold</b>\n  & <script>document.title='run'</script>"
-    browser.get(scripted.url)
+    load(browser, scripted.url)
     wait_for(lambda: find(browser, "#model").text == MODEL)
     ask(browser, "<i>Hi</i>", scripted.script(f"<u>hm</u></think>{markup}", delay=0.002))
     assert find(browser, ".user").text == "<i>Hi</i>" and find(browser, ".assistant .content").text == markup
@@ -115,7 +125,7 @@ def test_markup_stays_text_and_reasoning_is_folded(browser, scripted):
 
 
 def test_text_streams_until_stop_frees_the_request(browser, scripted):
-    browser.get(scripted.url)
+    load(browser, scripted.url)
     ask(browser, "Hi", scripted.script("</think>" + "#" * 5000, delay=0.01), wait=False)
     shown = wait_for(lambda: find(browser, ".assistant .content").text)
     wait_for(lambda: len(find(browser, ".assistant .content").text) > len(shown))
@@ -128,7 +138,7 @@ def test_text_streams_until_stop_frees_the_request(browser, scripted):
 
 
 def test_an_error_is_in_view_after_900_lines(browser, server):
-    browser.get(server.url)
+    load(browser, server.url)
     lines = "\n".join(f"line {number}" for number in range(900))
     for size in (DESKTOP, PHONE, PHONE_ON_ITS_SIDE):
         resize(browser, size)
@@ -140,7 +150,7 @@ def test_an_error_is_in_view_after_900_lines(browser, server):
 
 
 def test_the_screen_and_the_history_agree_after_a_stop_or_a_double_click(browser, scripted):
-    browser.get(scripted.url)
+    load(browser, scripted.url)
     browser.execute_script("window.realFetch = fetch")
     browser.execute_script("fetch = (_, { signal }) => new Promise((_, reject) => (signal.onabort = reject))")
     find(browser, "#input").send_keys("First", Keys.ENTER, "next")  # a request that waits for its first word
@@ -160,19 +170,19 @@ def test_the_screen_and_the_history_agree_after_a_stop_or_a_double_click(browser
 
 
 def test_a_reload_keeps_the_chat_and_the_draft(browser, scripted):
-    browser.get(scripted.url)
+    load(browser, scripted.url)
     ask(browser, "<b>Hi</b>", scripted.script("hm</think>Yes"))
     ask(browser, "More", scripted.script("</think>" + "#" * 5000, delay=0.01), wait=False)
     shown = wait_for(lambda: find(browser, ".assistant .content").text)
     find(browser, "#input").send_keys("half a thou")
-    browser.refresh()
+    load(browser)
     *earlier, cut = texts(browser)
     assert earlier == ["<b>Hi</b>", "Yes", "More"] and cut.startswith(shown) and draft(browser) == "half a thou"
     scripted.wait_until_idle()
     ask(browser, "ght", scripted.script("</think>Yes"))
     assert sent(browser) == [*earlier, cut, "half a thought"]
     find(browser, "#clear").click()
-    browser.refresh()
+    load(browser)
     assert texts(browser) == [] and draft(browser) == ""
 
 
@@ -180,7 +190,7 @@ def test_fenced_code_is_a_block_and_stays_text(browser, scripted):
     code = "if a:\n    print('<b>" + "wide " * 40 + "</b>')\n\nend"
     reply = f"Try:\n```python\n{code}\n```\n\n```not a fence```\n1. So\n   ````md\n   ```\n   ````\n~~~\nstill open"
     resize(browser, PHONE)
-    browser.get(scripted.url)
+    load(browser, scripted.url)
     ask(browser, "Hi", scripted.script(f"</think>{reply}", delay=0.002))
     assert texts(browser, "pre") == [code, "```", "still open"]
     assert texts(browser, ".assistant .content div") == ["Try:", "```not a fence```\n1. So", ""]
@@ -193,7 +203,7 @@ def test_fenced_code_is_a_block_and_stays_text(browser, scripted):
 def test_a_wrong_key_and_a_server_that_is_down_are_said_plainly(browser, glm_folder):
     resize(browser, PHONE)
     with serving(glm_folder, scripted=True, key="secret") as server:
-        browser.get(server.url)
+        load(browser, server.url)
         wait_for(find(browser, "#key").is_displayed)
         ask(browser, "Hi", {})
         assert "API key" in find(browser, "#reason").text
@@ -202,7 +212,7 @@ def test_a_wrong_key_and_a_server_that_is_down_are_said_plainly(browser, glm_fol
         assert in_view(browser, "h1", "#clear", "#key", "#key-note", "#reason", "#send")
         find(browser, "#key").send_keys(Keys.BACKSPACE * 6, " secret ", Keys.ENTER)
         wait_for(lambda: find(browser, "#model").text == MODEL)
-        browser.refresh()  # keeps the key, and the message that failed is back in the box
+        load(browser)  # keeps the key, and the message that failed is back in the box
         ask(browser, "", server.script("</think>" + "#" * 5000, delay=0.01), wait=False)
         wait_for(lambda: texts(browser)[-1])
         server.process.kill()
