@@ -194,3 +194,10 @@ def test_a_fault_of_the_model_is_a_500_that_names_it_and_keeps_the_connection(sc
         reply = scripted.http.post("/v1/completions", json={"prompt": "a"} | scripted.script(fault="model"))
         assert (reply.status_code, reply.json()["error"]["message"]) == (500, "The logits are NaN.")
     assert "Traceback" not in scripted.log
+
+
+def test_a_priority_is_refused_without_its_policy(scripted):
+    body = {"prompt": "a", "max_tokens": 1}
+    assert scripted.http.post("/v1/completions", json=body | {"priority": 0}).status_code == 200
+    error = scripted.http.post("/v1/completions", json=body | {"priority": -1}).json()["error"]
+    assert (error["code"], error["param"]) == (400, "priority") and "--scheduling-policy priority" in error["message"]
