@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -48,6 +50,21 @@ def test_gated_linear(tokens, limit):
 def test_grouped_linear(tokens):
     x, weight = padded(rand(tokens, 3, 64)), random_weight(3 * 72, 64)
     assert_close(grouped_linear.kernel(x, weight, skip=32), grouped_linear.reference(x, weight, skip=32))
+
+
+@pytest.mark.parametrize("tokens", [3, 13])
+def test_thin_gemms_are_split_along_k(tokens, monkeypatch):
+    from latentserve.ops.gemm import matmul
+
+    monkeypatch.setattr(matmul, "sum_splits", summed := mock.Mock(wraps=matmul.sum_splits))
+    x, weight, residual = padded(rand(tokens, 3344)), random_weight(52, 3344), padded(rand(tokens, 52))
+    got = linear.kernel(x, weight, residual=residual)
+    assert_close(got, linear.reference(x, weight, residual=residual))
+    assert torch.equal(got, linear.kernel(x, weight, residual=residual))
+    assert_close(gated_linear.kernel(x, weight, limit=0.5), gated_linear.reference(x, weight, limit=0.5))
+    x = rand(tokens, 2, 3344)
+    assert_close(grouped_linear.kernel(x, weight, skip=6), grouped_linear.reference(x, weight, skip=6))
+    assert summed.call_count == 4
 
 
 def test_embed_gives_zeros_outside_its_share():

@@ -1,6 +1,7 @@
 """Products with quantised weights. Where a kernel rounds its input, the reference gets the input rounded alike."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -179,6 +180,46 @@ def test_run_experts(name, tokens):
     want = (every[torch.arange(tokens)[:, None], ids] * (weights * (ids >= 0))[..., None]).sum(1)
     assert_close(got, want, BORDERS if name in ROUNDING else TOLERANCE)
     assert_close(got, run_experts.reference(x.float(), ids, weights, experts), 0.1)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_split_k_in_every_format(name, monkeypatch):
+    from latentserve.ops.gemm import matmul
+
+    monkeypatch.setattr(matmul, "sum_splits", summed := mock.Mock(wraps=matmul.sum_splits))
+    x, weight = padded(rand(5, 2880)), weight_of(name, 64, 2880)
+    want = gated_linear.reference(as_multiplied(x, weight, 5), weight, limit=2.0)
+    assert_close(gated_linear.kernel(x, weight, limit=2.0), want, BORDERS)
+    assert summed.called
+
+
+@pytest.mark.parametrize("tokens", [3, 30, 64, 200, 900] if ON_GPU else [3, 30, 70])
+@pytest.mark.parametrize(("name", "width"), [("fp8", 256), ("int4", 256), ("fp4", 512)])
+def test_the_thin_experts_of_one_rank(name, width, tokens):
+    """Their programs take several tiles in turn. The token counts reach each tile of the tables."""
+    number, hidden = (6, 7168) if ON_GPU else (4, 256)
+    experts = Experts(weight_of(name, number * 2 * width, hidden), weight_of(name, number * hidden, width))
+    x, ids = rand(tokens, hidden), torch.rand(tokens, number, device=DEVICE).topk(2).indices.int()
+    weights = 1 + rand(tokens, 2, dtype=torch.float32).abs()
+    got = run_experts.kernel(x, ids, weights, experts)
+    want = run_experts.reference(x.float(), ids, weights, experts)
+    assert_close(got, want, 0.1 if name in ROUNDING else TOLERANCE)
+    assert all(torch.equal(got, run_experts.kernel(x, ids, weights, experts)) for _ in range(20 * ON_GPU))
+
+
+def test_split_k_in_four_bit_experts():
+    experts = Experts(weight_of("fp4", 3 * 64, 2304), weight_of("fp4", 3 * 2304, 32), 1.5)
+    x, ids, weights = rand(1, 2304), torch.tensor([[2, -1, 0]], device=DEVICE).int(), rand(1, 3).float()
+    assert_close(run_experts.kernel(x, ids, weights, experts), run_experts.reference(x.float(), ids, weights, experts))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_many_tokens_take_a_dequantised_weight(name):
+    from latentserve.ops.gemm.dequantise import dequantise
+
+    x, weight = rand(300, 320), weight_of(name, 136, 320).with_plain_input()
+    assert_close(dequantise(weight, DTYPE).values, weight.expand(DTYPE))
+    assert_close(linear.kernel(x, weight), linear.reference(x.float(), weight))
 
 
 def test_an_unrounded_weight_leaves_its_input_alone():

@@ -1,6 +1,7 @@
 """The inner loops of `matmul`: on a weight's dequantised tiles, or with both operands in eight bits.
 
-x, [tokens, 1], and w, [rows, 1], point to the rows' first values. Results are [tokens, rows] float32.
+x, [tokens, 1], and w, [rows, 1], point to the rows' first values. A loop takes the steps from `first` to `stop`, each
+of `BLOCK_K` columns. Results are [tokens, rows] float32.
 """
 
 import triton
@@ -16,6 +17,8 @@ def dot_weight_only(
     values: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
     LOAD: tl.constexpr,
     COLUMNS: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
@@ -26,7 +29,7 @@ def dot_weight_only(
         acc = tl.zeros((rows.shape[0], x.shape[0]), tl.float32)
     else:
         acc = tl.zeros((x.shape[0], rows.shape[0]), tl.float32)
-    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
+    for step in range(first, stop):
         columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         if COLUMNS % BLOCK_K == 0:
             inputs = tl.load(x + columns, real[:, None], other=0.0)
@@ -75,13 +78,15 @@ def dot_int8(
     real: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
     COLUMNS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
     """Each row has one scale, so the whole sum is exact."""
     acc = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.int32)
-    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
+    for step in range(first, stop):
         left, right = _operands(x, real, w, step * BLOCK_K, COLUMNS, BLOCK_K, COLUMNS % BLOCK_K != 0, SWAP)
         acc = tl.dot(left, right, acc, out_dtype=tl.int32)
     if SWAP:
@@ -107,6 +112,8 @@ def dot_float8(
     real: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
     UP_SCALES: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -123,8 +130,8 @@ def dot_float8(
     LAST: tl.constexpr = (COLUMNS - 1) // GROUP
     acc = tl.zeros((w.shape[0], x.shape[0]) if SWAP else (x.shape[0], w.shape[0]), tl.float32)
     if AHEAD:
-        next_input, next_weight, next_up = _group_scales(x_scales, w_scales, 0, UP_SCALES)
-    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
+        next_input, next_weight, next_up = _group_scales(x_scales, w_scales, first * (BLOCK_K // GROUP), UP_SCALES)
+    for step in range(first, stop):
         for within in tl.static_range(BLOCK_K // GROUP):
             group = step * (BLOCK_K // GROUP) + within
             left, right = _operands(x, real, w, group * GROUP, COLUMNS, GROUP, COLUMNS % BLOCK_K != 0, SWAP)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.ops.gemm import tiles
+from latentserve.ops.gemm.dequantise import dequantise
 from latentserve.ops.gemm.matmul import matmul
 from latentserve.ops.gemm.matvec import matvec
 from latentserve.ops.norm.reference import Norm
@@ -36,6 +37,8 @@ def linear(
     if tiles.takes_vectors(weight, tokens):
         return matvec(x, weight, out, _vector_tile(weight), norm=norm, normed=normed, residual=residual)
     inputs = prepare_input(x, weight, norm, normed)
+    if isinstance(inputs, Tensor) and isinstance(weight, Quantised) and tokens > tiles.OWN_WEIGHT_ONLY_TOKENS:
+        weight = dequantise(weight, x.dtype)
     if isinstance(inputs, Tensor) and weight.values.dtype == x.dtype:
         if tokens > tiles.OWN_TOKENS and out.dtype == x.dtype:
             if residual is None:

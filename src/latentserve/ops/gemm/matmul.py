@@ -1,6 +1,6 @@
 """GEMMs on tensor cores: dense, by group, or by expert."""
 
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
+from latentserve.ops.gemm.split_k import count_splits, sum_splits
 from latentserve.ops.gemm.tiles import Tile
-from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, swiglu, weight_arguments
+from latentserve.ops.gemm.weight_loads import output_rows, prefetch_columns, swiglu, weight_arguments
 from latentserve.ops.quant.kernels import quantise_groups
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
@@ -80,60 +81,79 @@ def _matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
+    RUN: tl.constexpr,
+    SPLIT: tl.constexpr,
     PREFETCH: tl.constexpr,
     UP_SCALES: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS * (1 + GATED) + BLOCK_N - 1) // BLOCK_N
-    program = tl.program_id(0)
+    RUNS: tl.constexpr = BLOCKS // RUN
+    STEPS: tl.constexpr = (COLUMNS + BLOCK_K - 1) // BLOCK_K
+    program, first, stop = tl.program_id(0), 0, STEPS
+    if SPLIT:
+        each = tl.cdiv(STEPS, tl.num_programs(2))
+        first = tl.program_id(2) * each
+        stop = tl.minimum(first + each, STEPS)
+        out += tl.program_id(2) * tokens * (GROUPS * OUTPUTS)
     if counts is None:
         matrix = tl.program_id(1)
-        band = program // (_BAND * BLOCKS) * _BAND
+        band = program // (_BAND * RUNS) * _BAND
         height = tl.minimum(tl.cdiv(tokens, BLOCK_M) - band, _BAND)
-        within = program % (_BAND * BLOCKS)
-        block, token = within // height, (band + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+        within = program % (_BAND * RUNS)
+        run, token = within // height, (band + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
         real, pairs = token < tokens, token.to(tl.int64) * GROUPS + matrix
     else:
         pdl_wait_and_launch()
-        block, index = program % BLOCKS, program // BLOCKS
+        run, index = program % RUNS, program // RUNS
         matrix, pairs, real = expert_block(index, counts, members, tokens, MATRICES, MATRICES_PADDED, BLOCK_M)
         if matrix >= MATRICES:
             return
         pairs = pairs.to(tl.int64)
     first_row = (matrix + 1).to(tl.int64) * MATRIX_ROWS - OUTPUTS * (1 + GATED)
-    rows = first_row + output_rows(block, OUTPUTS, BLOCK_N, GATED)
     if counts is None:
         if PREFETCH:
-            prefetch_rows(values, rows, STORED_COLUMNS)
+            STORED_K: tl.constexpr = BLOCK_K * STORED_COLUMNS // COLUMNS
+            starts = values + (first_row + output_rows(run * RUN, OUTPUTS, BLOCK_N, GATED)) * STORED_COLUMNS
+            prefetch_columns(starts, first * STORED_K, tl.minimum(stop * STORED_K, STORED_COLUMNS))
         pdl_wait_and_launch()
 
     x += (pairs // GROUPS * x_stride)[:, None]
     if x_group_stride is not None:
         x += (pairs % GROUPS * x_group_stride)[:, None]
-    if x_scales is None:
-        result = dot_weight_only(x, real, values, scales, rows, LOAD, COLUMNS, SCALE_BLOCK, BLOCK_K, SWAP)
-    else:
+    if x_scales is not None:
         SCALES: tl.constexpr = (COLUMNS + SCALE_BLOCK[1] - 1) // SCALE_BLOCK[1]
         x_scales += tl.where(real, pairs // GROUPS if x_group_stride is None else pairs, 0) * SCALES
-        w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
-        if values.dtype.element_ty == tl.int8:
-            result = dot_int8(x, x_scales, real, w, w_scales, COLUMNS, BLOCK_K, SWAP)
+    for turn in range(RUN):
+        block = run * RUN + turn
+        rows = first_row + output_rows(block, OUTPUTS, BLOCK_N, GATED)
+        if x_scales is None:
+            result = dot_weight_only(
+                x, real, values, scales, rows, first, stop, LOAD, COLUMNS, SCALE_BLOCK, BLOCK_K, SWAP
+            )
         else:
-            if UP_SCALES is not None:
-                w_scales = scales + (first_row + block * (BLOCK_N // (1 + GATED))) // SCALE_BLOCK[0] * SCALES
-            result = dot_float8(x, x_scales, real, w, w_scales, UP_SCALES, COLUMNS, SCALE_BLOCK[1], BLOCK_K, SWAP)
+            w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
+            if values.dtype.element_ty == tl.int8:
+                result = dot_int8(x, x_scales, real, w, w_scales, first, stop, COLUMNS, BLOCK_K, SWAP)
+            else:
+                if UP_SCALES is not None:
+                    w_scales = scales + (first_row + block * (BLOCK_N // (1 + GATED))) // SCALE_BLOCK[0] * SCALES
+                result = dot_float8(
+                    x, x_scales, real, w, w_scales, first, stop, UP_SCALES, COLUMNS, SCALE_BLOCK[1], BLOCK_K, SWAP
+                )
 
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        result = swiglu(gate, up, LIMIT)
-    outputs = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    wanted = real[:, None] & (outputs < OUTPUTS)
-    if residual is not None:
-        result += tl.load(residual + pairs[:, None] * residual_stride + outputs, wanted).to(tl.float32)
-    if out_scales is not None:  # the block of outputs is one group of the next GEMM's input
-        result, group_scales = quantise_groups(tl.where(wanted, result, 0.0), None, out.dtype.element_ty, POWER_OF_TWO)
-        tl.store(out_scales + pairs[:, None] * BLOCKS + block, group_scales, real[:, None])
-    tl.store(out + pairs[:, None] * OUTPUTS + outputs, result, wanted)
+        if GATED:
+            gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
+            result = swiglu(gate, up, LIMIT)
+        outputs = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+        wanted = real[:, None] & (outputs < OUTPUTS)
+        if residual is not None:
+            result += tl.load(residual + pairs[:, None] * residual_stride + outputs, wanted).to(tl.float32)
+        if out_scales is not None:  # the block of outputs is one group of the next GEMM's input
+            result = tl.where(wanted, result, 0.0)
+            result, group_scales = quantise_groups(result, None, out.dtype.element_ty, POWER_OF_TWO)
+            tl.store(out_scales + pairs[:, None] * BLOCKS + block, group_scales, real[:, None])
+        tl.store(out + pairs[:, None] * OUTPUTS + outputs, result, wanted)
 
 
 def matmul(
@@ -147,24 +167,53 @@ def matmul(
     limit: float | None = None,
     assignment: Assignment | None = None,
 ) -> None:
-    """Like `matvec`, with an assignment in place of the ids. Pairs that no expert has are left unwritten.
+    """Like `matvec`, with an assignment in place of the ids. What it writes for a pair without an expert is undefined.
 
     A quantised x is multiplied in eight bits. A quantised `out` needs a tile that yields one group of its columns.
     """
+    tile = _fitted(tile, x if isinstance(x, Tensor) else x.values, weight)
+    if isinstance(out, Tensor):
+        rows = out.shape[-1] * (1 + gated)
+        # Whether to split is a compile-time setting, so it must hold up to the next power of two.
+        programs = prod(_token_blocks(power_of_two(len(out)), out, tile, assignment)) * cdiv(rows, tile.n)
+        if (splits := count_splits(programs, cdiv(weight.columns, tile.k))) > 1:
+            partials = out.new_empty(splits, *out.shape[:-1], rows, dtype=torch.float32)
+            _launch(x, weight, partials[0], tile, splits, None, False, None, assignment)
+            sum_splits(partials, out, residual, gated, limit)
+            return
+    _launch(x, weight, out, tile, 1, residual, gated, limit, assignment)
+
+
+def _token_blocks(tokens: int, out: Tensor, tile: Tile, assignment: Assignment | None) -> tuple[int, int]:
+    """At most how many blocks of tokens there are, and for how many groups each is run."""
+    groups = out.shape[1] if out.dim() == 3 else 1
+    if assignment is None:
+        return cdiv(tokens, tile.m), groups
+    return min(len(assignment.counts), tokens * groups) + tokens * groups // tile.m, 1
+
+
+def _launch(
+    x: Tensor | QuantisedInput,
+    weight: Weight,
+    out: Tensor | QuantisedInput,
+    tile: Tile,
+    splits: int,
+    residual: Tensor | None,
+    gated: bool,
+    limit: float | None,
+    assignment: Assignment | None,
+) -> None:
+    """With splits, `out` is the first of as many that follow each other."""
     x, x_scales = x if isinstance(x, QuantisedInput) else (x, None)
     out, out_scales = out if isinstance(out, QuantisedInput) else (out, None)
     tokens, outputs = out.shape[0], out.shape[-1]
     groups = out.shape[1] if out.dim() == 3 else 1
-    tile = _fitted(tile, x, weight)
-    blocks = cdiv(outputs * (1 + gated), tile.n)
-    if assignment is None:
-        matrices, grid = groups, (cdiv(tokens, tile.m) * blocks, groups)
-    else:
-        matrices, pairs = assignment.counts.shape[0], tokens * groups
-        grid = ((min(matrices, pairs) + pairs // tile.m) * blocks, 1)
+    matrices = groups if assignment is None else assignment.counts.shape[0]
+    blocks, (token_blocks, repeats) = cdiv(outputs * (1 + gated), tile.n), _token_blocks(tokens, out, tile, assignment)
+    run = next(each for each in range(tile.run, 0, -1) if blocks % each == 0)
     launch(
         _matmul,
-        grid,
+        (token_blocks * blocks // run, repeats, splits),
         *(x, x.stride(0), x.stride(1) if x.dim() == 3 else None, x_scales, out, out_scales, tokens),
         *(assignment or (None, None)),
         *(residual, 0 if residual is None else residual.stride(0)),
@@ -180,6 +229,8 @@ def matmul(
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
         SWAP=tile.swap,
+        RUN=run,
+        SPLIT=splits > 1,
         PREFETCH=tile.m <= 16 and weight.values.nbytes <= _PREFETCH_BYTES,
         UP_SCALES=None if x_scales is None else _up_scales(weight, tile, matrices, outputs, gated),
         POWER_OF_TWO=isinstance(weight, Quantised) and weight.encoding.activations == "power_of_two",

@@ -47,7 +47,7 @@ def _spread(tile: VectorTile, weight: Weight) -> dict[str, int]:
     vec = max(16 * weight.columns // (weight.values.shape[1] * weight.values.element_size()), 8)
     block_k = max(min(tile.k, power_of_two(weight.columns)), 32)
     # With more threads than 16-byte loads, quantised tiles would cross shared memory to meet their inputs.
-    warps = tile.warps if vec == 8 else max(min(tile.warps, block_k // vec // 32), 1)
+    warps = max(min(tile.warps, (tile.n if vec == 8 else 1) * block_k // vec // 32), 1)
     return {"BLOCK_K": block_k, "VEC": vec, "num_warps": warps}
 
 
@@ -202,16 +202,17 @@ def _sum_experts(
     BLOCK_K: tl.constexpr,
     VEC: tl.constexpr,
     PREFETCH: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     token, block = tl.program_id(0) % tokens, tl.program_id(0) // tokens
     rows = output_rows(block, OUTPUTS, BLOCK_N, False)
-    for choice in tl.static_range(PREFETCH):
+    for early in tl.static_range(PREFETCH):
         # A volatile read, since this kernel has not waited. The one before it has, and was not the writer.
-        ahead = tl.maximum(tl.load(ids + token * CHOICES + choice, volatile=True), 0)
+        ahead = tl.maximum(tl.load(ids + token * CHOICES + early, volatile=True), 0)
         prefetch_rows(values, rows + ahead.to(tl.int64) * OUTPUTS, STORED_COLUMNS)
     pdl_wait_and_launch()
     sums = tl.zeros((BLOCK_N, BLOCK_K // VEC), tl.float32)
-    for choice in tl.static_range(CHOICES):
+    for choice in tl.range(CHOICES, loop_unroll_factor=UNROLL):
         pair = token * CHOICES + choice
         expert, share = tl.load(ids + pair), tl.load(weights + pair)
         expert_rows = rows + tl.maximum(expert, 0).to(tl.int64) * OUTPUTS
@@ -240,6 +241,7 @@ def sum_experts(
         BLOCK_N=tile.n,
         **_spread(tile, down),
         PREFETCH=min(tile.prefetch, ids.shape[1]),
+        UNROLL=min(tile.unroll, ids.shape[1]),
         pdl=True,
     )
     return out

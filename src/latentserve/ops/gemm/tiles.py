@@ -3,6 +3,7 @@
 Other GPUs take the same, cut down to their shared memory. M counts tokens, N the weight's rows and K its columns.
 """
 
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,9 @@ ANY = float("inf")
 MATVEC_TOKENS = 2  # up to here a GEMM is a stream of weights with no use for tensor cores
 # With more tokens, cuBLAS takes the dense GEMMs that it can: unquantised, those with float32 results, and FP8.
 OWN_TOKENS, OWN_FLOAT32_TOKENS, OWN_FP8_TOKENS = 16, 512, 512
+OWN_WEIGHT_ONLY_TOKENS = 256  # with more, a dense weight is dequantised once and not for every block of tokens
+# Split-K aims at this many programs for each multiprocessor. Its second kernel must save steps along K to pay.
+SPLIT_OCCUPANCY, FEWEST_SPLIT_STEPS, FEWEST_SAVED_STEPS = 2, 2, 6
 FEW_ROWS = 4096  # a weight with no more cannot fill the GPU with large tiles
 
 
@@ -24,6 +28,7 @@ class VectorTile(NamedTuple):
     k: int
     warps: int
     prefetch: int = 1  # how many of a program's experts (or whether its one matrix) to fetch ahead into L2
+    unroll: int = 16  # how many of them it may load at once
 
 
 class Tile(NamedTuple):
@@ -33,12 +38,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     swap: bool = False  # make the weight the left operand, so that few tokens can still use wgmma
+    run: int = 1  # at most how many tiles along N one program takes in turn: with a short K, one is too little work
 
 
 class VectorTiles(NamedTuple):
     wide: Table[VectorTile]  # by the weight's rows
     narrow: VectorTile  # for 1024 columns or fewer
-    expert_up: VectorTile
+    expert_up: Table[VectorTile]  # by the intermediate size
     expert_down: VectorTile
 
 
@@ -46,49 +52,76 @@ class MatrixTiles(NamedTuple):
     dense_few_rows: Table[Tile]  # by the number of tokens
     dense: Table[Tile]
     expert_up: Table[Tile]  # by the mean number of tokens that an expert gets
-    expert_down: Table[Tile]
+    expert_down: Table[Table[Tile]]  # by the intermediate size, and then likewise
 
 
 PLAIN_VECTORS = VectorTiles(
-    wide=[(512, VectorTile(1, 2048, 8)), (ANY, VectorTile(8, 2048, 4))],
+    wide=[(512, VectorTile(1, 8192, 16)), (ANY, VectorTile(8, 2048, 4))],
     narrow=VectorTile(4, 512, 2),
-    expert_up=VectorTile(4, 2048, 4),
-    expert_down=VectorTile(2, 2048, 4, prefetch=2),
+    expert_up=[(ANY, VectorTile(4, 2048, 4))],
+    expert_down=VectorTile(2, 2048, 4, prefetch=2, unroll=4),  # with all in flight, Triton 3.9 halves the occupancy
 )
 QUANTISED_VECTORS = VectorTiles(
-    wide=[(ANY, VectorTile(8, 2048, 4))],
+    wide=[(8192, VectorTile(4, 1024, 2)), (ANY, VectorTile(8, 2048, 4))],
     narrow=VectorTile(4, 512, 1),
-    expert_up=VectorTile(4, 512, 1),
+    expert_up=[(512, VectorTile(2, 1024, 2)), (ANY, VectorTile(4, 512, 1))],
     expert_down=VectorTile(2, 2048, 2, prefetch=2),
 )
 
+_16_TOKENS, _32_TOKENS = (16, Tile(16, 64, 256, 4, 4, True)), (32, Tile(32, 64, 256, 4, 4, True))
 PLAIN = MatrixTiles(
-    dense_few_rows=[(256, Tile(16, 64, 256, 4, 4, swap=True)), (ANY, Tile(64, 64, 64, 4, 4))],
+    dense_few_rows=[(256, _16_TOKENS[1]), (ANY, Tile(64, 64, 64, 4, 4))],
     dense=[(16, Tile(16, 64, 128, 4, 4)), (64, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 256, 64, 8, 3))],
     expert_up=[(8, Tile(16, 64, 128, 4, 5, True)), (64, Tile(64, 128, 64, 4, 4)), (ANY, Tile(128, 256, 64, 8, 4))],
-    expert_down=[(8, Tile(16, 64, 64, 4, 5, True)), (64, Tile(64, 128, 64, 4, 3)), (ANY, Tile(128, 256, 64, 8, 3))],
+    expert_down=[
+        (ANY, [(8, Tile(16, 64, 64, 4, 5, True)), (64, Tile(64, 128, 64, 4, 3)), (ANY, Tile(128, 256, 64, 8, 3))])
+    ],
 )
 
 # With 256 rows, the experts' first GEMM also quantises its output for the second.
 _FEW_TOKENS, _LARGE = (8, Tile(16, 64, 128, 4, 4, swap=True)), (ANY, Tile(128, 128, 128, 8, 4))
 FLOAT8 = MatrixTiles(
-    dense_few_rows=[(64, Tile(16, 64, 256, 4, 5, swap=True)), (512, Tile(64, 64, 256, 4, 4)), _LARGE],
-    dense=[(16, Tile(16, 64, 512, 4, 4, swap=True)), (128, Tile(64, 64, 256, 4, 4)), _LARGE],
+    dense_few_rows=[(16, Tile(16, 64, 256, 4, 5, True)), (64, _32_TOKENS[1]), (512, Tile(64, 64, 256, 4, 4)), _LARGE],
+    dense=[(16, Tile(16, 64, 512, 4, 4, swap=True)), _32_TOKENS, (128, Tile(64, 64, 256, 4, 4)), _LARGE],
     expert_up=[_FEW_TOKENS, (ANY, Tile(64, 256, 128, 8, 4))],
-    expert_down=[_FEW_TOKENS, (ANY, Tile(64, 128, 128, 4, 3))],
+    expert_down=[
+        (256, [(12, Tile(16, 128, 256, 4, 3, swap=True, run=4)), (ANY, Tile(64, 128, 256, 4, 2, run=14))]),
+        (ANY, [_FEW_TOKENS, (ANY, Tile(64, 128, 128, 4, 3))]),
+    ],
 )
 
 # With no second accumulator to keep, tiles can be twice as large.
 _INT8_EXPERTS: Table[Tile] = [_FEW_TOKENS, (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 256, 128, 8, 4))]
-INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=_INT8_EXPERTS)
+INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=[(ANY, _INT8_EXPERTS)])
 
-# The weight is dequantised in registers, from where wgmma takes only its left operand.
-_SHORT, _MIDDLE, _LONG = Tile(16, 64, 256, 4, 4, True), Tile(64, 64, 128, 4, 4, True), Tile(128, 128, 64, 8, 4, True)
+# The weight is dequantised in registers, from where wgmma takes only its left operand. That is done again for each
+# block of tokens, and padding is multiplied too, so an expert's tile is best just above its load.
+_swapped = partial(Tile, swap=True)
+_SHORT, _MIDDLE, _LONG = _16_TOKENS[1], _swapped(64, 64, 128, 4, 4), _swapped(128, 128, 64, 8, 4)
+_LONG_ROWS = [
+    (0.1, _SHORT),
+    (12, _swapped(16, 64, 256, 4, 3)),
+    (24, _swapped(32, 64, 256, 4, 3)),
+    (256, _swapped(64, 128, 128, 4, 4)),
+    (ANY, _LONG),
+]
+_ROWS_OF_512 = [
+    (0.1, _SHORT),
+    (12, _swapped(16, 128, 128, 4, 4)),
+    (24, _swapped(32, 128, 128, 4, 4)),
+    (64, _swapped(64, 128, 64, 4, 4)),
+    (ANY, _LONG),
+]
+_ROWS_OF_256 = [
+    (12, _swapped(16, 64, 256, 4, 3, run=8)),
+    (24, _swapped(32, 64, 256, 4, 3, run=8)),
+    (ANY, _swapped(64, 128, 64, 4, 4, run=4)),
+]
 WEIGHT_ONLY = MatrixTiles(
-    dense_few_rows=[(128, _SHORT), (512, _MIDDLE), (ANY, _LONG)],
-    dense=[(16, _SHORT), (128, _MIDDLE), (ANY, _LONG)],
-    expert_up=[(8, _SHORT), (64, _MIDDLE), (ANY, _LONG)],
-    expert_down=[(8, _SHORT), (64, _MIDDLE), (ANY, _LONG)],
+    dense_few_rows=[_16_TOKENS, (128, _32_TOKENS[1]), (512, _MIDDLE), (ANY, _LONG)],
+    dense=[_16_TOKENS, _32_TOKENS, (128, _MIDDLE), (ANY, _LONG)],
+    expert_up=_LONG_ROWS,
+    expert_down=[(256, _ROWS_OF_256), (512, _ROWS_OF_512), (ANY, _LONG_ROWS)],
 )
 
 

@@ -44,6 +44,14 @@ def prefetch_rows(values: tl.tensor, rows: tl.tensor, STORED_COLUMNS: tl.constex
 
 
 @triton.jit
+def prefetch_columns(starts: tl.tensor, first: tl.tensor, stop: tl.tensor) -> None:
+    """Some stored columns of the rows that begin at `starts`."""
+    LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
+    for start in range(first, stop, 4 * LINE):
+        prefetch(starts[:, None] + tl.minimum(start + tl.arange(0, 4) * LINE, stop - 1)[None, :])
+
+
+@triton.jit
 def output_rows(block: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
     """The weight rows behind a block of outputs. Gate and up rows alternate, so that one GEMM yields both."""
     index = tl.arange(0, ROWS)

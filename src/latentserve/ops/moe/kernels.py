@@ -129,10 +129,11 @@ def route(
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
     x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
+    intermediate = experts.down.columns
     if all(tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
-        *_, up_tile, down_tile = tiles.vector_tiles(experts.gate_up)
+        *_, up_tiles, down_tile = tiles.vector_tiles(experts.gate_up)
         inner = matvec(
-            *(x, experts.gate_up, x.new_empty(tokens, choices, experts.down.columns), up_tile),
+            *(x, experts.gate_up, x.new_empty(tokens, choices, intermediate), tiles.pick(up_tiles, intermediate)),
             gated=True,
             limit=experts.limit,
             ids=ids,
@@ -142,7 +143,8 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
         return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile)
     assignment, parts = assign(ids, experts.number), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / experts.number
-    tile = tiles.pick(tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down, load)
+    down_tiles = tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down
+    tile = tiles.pick(tiles.pick(down_tiles, intermediate), load)
     matmul(_inner(x, choices, experts, assignment, load), experts.down, parts, tile, assignment=assignment)
     return combine(parts, ids, weights, residual, out)
 
