@@ -108,7 +108,8 @@ def test_rounded_decoding_stays_near(checkpoint, device, cache):
 def test_only_the_projections_that_lead_to_scores_keep_their_inputs_unrounded(tmp_path):
     source = ModelSource(EngineOptions(write_shape("deepseek-v3.2", 1, tmp_path), load_format="dummy"))
     layer = source.build(torch.device("meta"), torch.bfloat16)[0].blocks[0]
-    assert {weight.encoding.activations for weight in (layer.q_kv, layer.indexer.key, layer.indexer.q_up)} == {"plain"}
+    assert {weight.encoding.activations for weight in (layer.q_kv, layer.indexer.q_up)} == {"plain"}
+    assert layer.indexer.key_and_weights.values.dtype == torch.bfloat16
     assert {weight.encoding.activations for weight in (layer.q_up, layer.kv_up, layer.out)} == {"power_of_two"}
 
 

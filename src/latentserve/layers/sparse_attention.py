@@ -45,24 +45,27 @@ class Indexer:
         self.config, head_dim = config, config.head_dim
         # Activation quantisation on the way to the scores would swap many selected rows.
         self.q_up = builder.linear("wq_b", config.heads * head_dim, config.q_rank).with_plain_input()
-        self.key = builder.linear("wk", head_dim, config.hidden).with_plain_input()
         self.key_norm = LayerNorm(
             builder.tensor("k_norm.weight", (head_dim,), constant(1)),
             builder.tensor("k_norm.bias", (head_dim,), constant(0)),
             KEY_NORM_EPS,
         )
-        head_weights = builder.part("weights_proj", config.heads, config.hidden)
-        self.head_weights = builder.loader.matrix([head_weights], quantisable=False)
+        parts = builder.part("wk", head_dim, config.hidden), builder.part("weights_proj", config.heads, config.hidden)
+        self.key_and_weights = builder.loader.matrix(parts, quantisable=False)
         self.rope = config.rope.build(builder.device)
         self.keys = IndexKeys(builder, head_dim)
 
-    def store(self, normed: Tensor, batch: Batch, cache: Cache) -> None:
-        store_index_keys(linear(normed, self.key), self.key_norm, self.rope, self.keys.rows(cache), batch)
+    def project(self, normed: Tensor) -> tuple[Tensor, ...]:
+        """Each token's key, [tokens, head_dim], and its weights for the heads, [tokens, heads]."""
+        both = linear(normed, self.key_and_weights, out_dtype=torch.float32)
+        return both.split([self.config.head_dim, self.config.heads], 1)
 
-    def select(self, normed: Tensor, q_normed: Tensor, batch: Batch, cache: Cache) -> Selection:
+    def store(self, keys: Tensor, batch: Batch, cache: Cache) -> None:
+        store_index_keys(keys, self.key_norm, self.rope, self.keys.rows(cache), batch)
+
+    def select(self, weights: Tensor, q_normed: Tensor, batch: Batch, cache: Cache) -> Selection:
         config = self.config
         q = linear(q_normed, self.q_up).unflatten(1, (config.heads, config.head_dim))
-        weights = linear(normed, self.head_weights, out_dtype=torch.float32)
         gain = (config.heads * config.head_dim) ** -0.5
         queries = index_queries(q, weights, gain, self.rope, 0, batch.positions, self.keys.dtype)
         return select_rows(queries, self.keys.rows(cache), batch, config.top_k)
@@ -81,17 +84,25 @@ class SparseMLA(MLA):
         normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
         q, kv = self.project(x, normed, q_normed)
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
-        batch.by_span(partial(self._select_and_attend, cache), normed, q_normed, q, kv, out)
+        batch.by_span(partial(self._select_and_attend, cache), *self.indexer.project(normed), q_normed, q, kv, out)
         return linear(out.flatten(1), self.out, residual=residual)
 
     def _select_and_attend(
-        self, cache: Cache, batch: Batch, normed: Tensor, q_normed: Tensor, q: Tensor, kv: Tensor, out: Tensor
+        self,
+        cache: Cache,
+        batch: Batch,
+        keys: Tensor,
+        weights: Tensor,
+        q_normed: Tensor,
+        q: Tensor,
+        kv: Tensor,
+        out: Tensor,
     ) -> None:
-        self.indexer.store(normed, batch, cache)
+        self.indexer.store(keys, batch, cache)
         if batch.max_context <= self.top_k:
             self.attend(cache, batch, q, kv, out)
         else:
-            self._attend_to(self.indexer.select(normed, q_normed, batch, cache), cache, batch, q, kv, out)
+            self._attend_to(self.indexer.select(weights, q_normed, batch, cache), cache, batch, q, kv, out)
 
     def _attend_to(self, selection: Selection, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         config, rows = self.config, self.latents.rows(cache)

@@ -27,10 +27,11 @@ class Tiles(NamedTuple):
 
 
 NARROW, MIDDLE, WIDE, SMALL = Tiles(16, 64, 4, 3), Tiles(32, 64, 4, 3), Tiles(64, 64, 8, 3), Tiles(16, 32, 4, 3)
+NARROW_DECODE = NARROW._replace(warps=8)  # an eight-bit cache is widened by all of them
 FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiprocessors work
 # With fewer programs than this share of the multiprocessors, split-KV is faster than the Hopper kernel.
 LEAST_OCCUPANCY = 0.4
-MOST_SPLITS = 16
+MOST_SPLITS = 16  # unless that leaves seven multiprocessors in eight idle
 MERGED_COLUMNS = 128
 
 
@@ -211,10 +212,10 @@ def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, 
     if policy().shared_memory < 160 << 10 or (eight_bit and not policy().wgmma):
         tiles = SMALL
     elif heads <= NARROW.heads or (decode_size is not None and decode_size * heads <= FEW_HEADS):
-        tiles = NARROW
+        tiles = NARROW if decode_size is None else NARROW_DECODE
     else:
         tiles = WIDE if heads >= WIDE.heads and policy().wgmma else MIDDLE
     if decode_size is None:
         return tiles, 1
     room = policy().multiprocessors // (decode_size * cdiv(heads, tiles.heads))
-    return tiles, min(MOST_SPLITS, power_of_two(room // 2 + 1))
+    return tiles, min(power_of_two(room // 2 + 1), max(power_of_two(room // 8 + 1), MOST_SPLITS))
