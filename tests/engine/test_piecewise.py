@@ -10,7 +10,7 @@ from tests.support.tiny import run, tiny_llm
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_memory")]
 # Sizes rise and fall, fill a graph or leave stale rows, mix short and prefill spans, and exceed the budget.
-STEPS = [(17,), (256,), (70, 3, 40, 1), (33,), (200, 2, 150), (64,), (20,)]
+STEPS = [(17,), (256,), (70, 3, 40, 1), (33,), (200, 2, 150), (260, 250), (64,), (20,)]
 
 
 def prompt_logprobs(llm, batches):
@@ -21,12 +21,12 @@ def prompt_logprobs(llm, batches):
         yield torch.tensor([next(iter(entry.values())).logprob for entry in scores])
 
 
-@pytest.mark.parametrize("kind", ["latent", "sparse", "delta"])
+@pytest.mark.parametrize("kind", ["latent", "sparse", "delta", "compressed"])
 def test_replayed_prompts_match_launched_ones_and_compile_nothing(kind, monkeypatch):
     from triton import knobs
 
     batches, replayed, compiled = [random_prompts(*lengths) for lengths in STEPS], [], []
-    options = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 4}
+    options = {"device": "cuda", "max_num_batched_tokens": 384, "max_num_seqs": 4}
     with tiny_llm(kind, enforce_eager=True, **options) as llm:
         expected = list(prompt_logprobs(llm, batches))
     replay = PiecewiseGraph.replay
@@ -35,4 +35,4 @@ def test_replayed_prompts_match_launched_ones_and_compile_nothing(kind, monkeypa
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
         for found, wanted in zip(prompt_logprobs(llm, batches), expected, strict=True):
             assert found.isfinite().all() and (found - wanted).abs().quantile(0.9) < 0.02
-    assert set(replayed) == {32, 64, 128, 256} and not compiled
+    assert set(replayed) == {32, 64, 128, 256, 384} and not compiled

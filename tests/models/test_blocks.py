@@ -35,4 +35,4 @@ def test_piecewise_blocks_need_only_token_ids_and_slots_outside_their_gaps(kind,
         expected = run(llm, prompts, params)
         monkeypatch.setattr(Decoder, "_join", join_blindly)
         assert_same(run(llm, prompts, params), expected, tolerance=0)
-    assert all(piecewise) == (kind in ("latent", "sparse", "delta"))
+    assert all(piecewise) == (kind != "grouped")

@@ -66,6 +66,14 @@ def test_an_engine_decodes_in_graphs_that_hold_its_collectives(checkpoint, nccl,
         assert errors(result, checkpoint.logprobs([5, 6, 7, *result.outputs[0].token_ids])).median() < 0.05
 
 
+def test_a_prompt_replays_graphs_that_hold_its_all_reduces(checkpoint, nccl, monkeypatch):
+    place = Place(tensor=nccl, experts=ExpertRanks(nccl, None))
+    monkeypatch.setattr("latentserve.engine.core.LocalExecutor", partial(LocalExecutor, place=place))
+    with checkpoint.llm(**ON_GPU) as llm:
+        monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: pytest.fail("a step ran outside the graphs"))
+        assert_close_to_transformers(checkpoint, llm)
+
+
 @pytest.mark.parametrize("layout", [TENSOR, PIPELINE, DATA | EXPERT], ids=["tensor", "pipeline", "data+expert"])
 def test_two_ranks(checkpoint, layout):
     """Over NCCL if there are two GPUs."""

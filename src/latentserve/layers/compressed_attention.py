@@ -1,6 +1,7 @@
 """Attention over a window of recent tokens and over compressed entries for the whole context, as in DeepSeek V4."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -97,9 +98,8 @@ class Entries:
         parts = self.compressor.parts + (self.indexer.parts if self.indexer else [])
         self.projection = builder.loader.matrix(parts, quantisable=False)
 
-    def __call__(self, normed: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
-        """Add this step's entries, and say which ones each token sees."""
-        inputs = linear(normed, self.projection, out_dtype=torch.float32)
+    def __call__(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
+        """Add this step's entries, from the GEMM with `projection`, and say which ones each token sees."""
         rows, split = self.stored.rows(cache), self.compressor.input_dim
         self.compressor(inputs[:, :split], rows, batch, cache)
         if self.indexer:
@@ -110,7 +110,7 @@ class Entries:
 class CompressedAttention(Block):
     """At ratio 0 there is only the sliding window."""
 
-    piecewise = False
+    piecewise = True
 
     def __init__(self, builder: Builder, config: CompressedAttentionConfig, ratio: int, norm: Norm) -> None:
         self.config, self.norm = config, norm
@@ -133,20 +133,28 @@ class CompressedAttention(Block):
         self.out = builder.output("wo_b", hidden, ranks)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
-        config, ring, normed = self.config, cache[self.window], x.new_empty(x.shape)
+        config, normed = self.config, x.new_empty(x.shape)
         q_low, kv = linear(x, self.q_kv, norm=self.norm, normed=normed).split([config.q_rank, config.head_dim], 1)
-        queries, split = linear(q_low, self.q_up, norm=self.q_norm), self.heads * config.head_dim
-        q = queries[:, :split].unflatten(1, (self.heads, config.head_dim))
-        keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch)
-        entries = [self.entries(normed, queries[:, split:], batch, cache)] if self.entries else []
-        attended = self._attend(q, keys, ring, entries, batch)
-        keep_last_rows(ring, keys, batch)
-        rotate_back(attended, batch.positions, self.rope)
+        queries = linear(q_low, self.q_up, norm=self.q_norm)
+        pooled = [linear(normed, self.entries.projection, out_dtype=torch.float32)] if self.entries else []
+        attended = x.new_empty(len(x), self.heads, config.head_dim)
+        batch.by_span(partial(self._store_and_attend, cache), queries, kv, attended, *pooled)
         low_rank = grouped_linear(attended.view(len(x), self.groups, -1), self.out_down)
         return linear(low_rank.flatten(1), self.out, residual=residual)
 
-    def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch) -> Tensor:
-        window, decodes, out = self.config.window, batch.num_decode_tokens, q.new_empty(q.shape)
+    def _store_and_attend(
+        self, cache: Cache, batch: Batch, queries: Tensor, kv: Tensor, out: Tensor, *pooled: Tensor
+    ) -> None:
+        ring, split = cache[self.window], self.heads * self.config.head_dim
+        q = queries[:, :split].unflatten(1, (self.heads, -1))
+        keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch)
+        entries = [self.entries(pooled[0], queries[:, split:], batch, cache)] if self.entries else []
+        self._attend(q, keys, ring, entries, batch, out)
+        keep_last_rows(ring, keys, batch)
+        rotate_back(out, batch.positions, self.rope)
+
+    def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch, out: Tensor) -> None:
+        window, decodes = self.config.window, batch.num_decode_tokens
 
         def attend(tokens: slice, recent: Source, decode: bool) -> None:
             sources = [recent, *((rows, selection.tokens(tokens)) for rows, selection in entries)]
@@ -157,4 +165,3 @@ class CompressedAttention(Block):
             attend(slice(decodes), (CacheRows(ring.flatten(0, 1)), selection), decode=True)
         if batch.prefill_spans:
             attend(slice(decodes, None), prefill_windows(ring, keys, batch, window), decode=False)
-        return out

@@ -25,6 +25,10 @@ class ExpertRanks:
         # routing, which is what a CUDA graph needs, and the worst case for which start-up compiles and measures.
         self.fixed_sizes = True
 
+    @property
+    def exchanges_tokens(self) -> bool:
+        return self._peers is not None
+
     def owned(self, count: int) -> range:
         shards = self._tensor.size
         return Group(self._replica * shards + self._tensor.rank, self._replicas * shards).share(count, "routed experts")

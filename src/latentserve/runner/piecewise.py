@@ -17,7 +17,7 @@ from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch, SpanWork
 from latentserve.runner.graphs import recording
 
-SIZES = (32, 64, 128, 256, 512, 1024)  # with more tokens, the GPU takes longer than the launches
+SIZES = (32, 64, 128, 256, 384, *range(512, 2049, 256))  # with more tokens, the GPU takes longer than the launches
 
 
 class PiecewiseGraph(NamedTuple):
@@ -37,8 +37,12 @@ class PiecewiseGraph(NamedTuple):
         return self.hidden[:tokens]
 
 
+def padded_size(tokens: int) -> int:
+    return next((size for size in SIZES if size >= tokens), tokens)
+
+
 def capture_piecewise(decoder: Decoder, cache: Cache, paddings: list[Batch]) -> dict[int, PiecewiseGraph]:
-    """A graph for each batch of padding, by its size. Not for a model that is split over ranks."""
+    """A graph for each batch of padding, by its size."""
     if not all(block.piecewise for block in decoder.blocks):
         return {}
     with recording() as begin:

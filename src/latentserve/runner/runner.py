@@ -23,7 +23,7 @@ from latentserve.runner.drafter import Proposer, Verified
 from latentserve.runner.graphs import Graph, LoadedStep, capture, graph_shapes, load, padding
 from latentserve.runner.inputs import Outline, SampleRows, Shape, StepInputs, unpack
 from latentserve.runner.offload import HostMemory
-from latentserve.runner.piecewise import SIZES, PiecewiseGraph, capture_piecewise
+from latentserve.runner.piecewise import SIZES, PiecewiseGraph, capture_piecewise, padded_size
 from latentserve.runner.results import PendingLogprobs, PendingResult, to_host
 from latentserve.runner.sampler import Sampler
 
@@ -66,7 +66,7 @@ class Runner:
             if drafter:
                 self.proposer = Proposer(drafter, self.cache, self.frontier, self.sampler.state, self.page_table)
         self.graphs: list[Graph] = []
-        self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size, a power of two
+        self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size
         self._held: dict[int, Tensor] = {}  # by slot: the logits, [vocabulary], whose mask was late
         # What `forward` leaves for `sample`:
         self._pending = PendingResult()
@@ -160,7 +160,7 @@ class Runner:
             step.graph.graph.replay()
             return step.graph.hidden
         batch = self._batch(step.packed, step.shape, step.inputs.outline)
-        graph = self.piecewise_graphs.get(1 << (step.shape.tokens - 1).bit_length())
+        graph = self.piecewise_graphs.get(padded_size(step.shape.tokens))
         return self.decoder.forward(batch, self.cache) if graph is None else graph.replay(batch)
 
     def _batch(self, packed: Tensor, shape: Shape, outline: Outline) -> Batch:
