@@ -61,17 +61,23 @@ def test_lines_get_the_servers_answers_and_bad_ones_an_error_row(server, tmp_pat
         line("url", "/reset_prefix_cache"),
         line("chat"),
         "{'custom_id': 'python'}\n",
+        line("responses", "/v1/responses", model=MODEL, input="Hello", max_output_tokens=16, temperature=0),
+        line("messages", "/v1/messages", model=MODEL, messages=HELLO, max_tokens=16, temperature=0),
+        line("no messages", "/v1/messages", model=MODEL, max_tokens=16),
     ]
     (tmp_path / "in").write_text("".join(lines))
     status, log = run(server.folder, tmp_path, *TINY_FLAGS, module="latentserve.cli.main")
-    assert status == 0 and "8/8" in log and "3 succeeded and 5 failed" in log
+    assert status == 0 and "11/11" in log and "5 succeeded and 6 failed" in log
     bodies = {row["custom_id"]: row["response"]["body"] for row in rows(tmp_path) if row["error"] is None}
     expected = server.http.post("/v1/chat/completions", json=chat).json()
     assert bodies["chat"]["choices"] == bodies["streamed"]["choices"] == expected["choices"]
     assert bodies[7]["choices"] == server.http.post("/v1/completions", json=completion).json()["choices"]
     ChatCompletion.model_validate(bodies["chat"])
+    text = server.chat(max_tokens=16, temperature=0).choices[0].message.content
+    assert bodies["responses"]["output"][0]["content"][0]["text"] == bodies["messages"]["content"][0]["text"] == text
     failed = {BatchError.model_validate(row["error"]).line: row for row in rows(tmp_path) if row["error"]}
     seen = {key: (row["custom_id"], row["response"] and row["response"]["status_code"]) for key, row in failed.items()}
+    assert seen.pop(11) == ("no messages", 400)
     assert seen == {4: ("long", 400), 5: ("model", 404), 6: ("url", None), 7: (None, None), 8: (None, None)}
     assert failed[4]["error"]["param"] == "max_tokens" and "that of line 1" in failed[7]["error"]["message"]
 
@@ -102,14 +108,16 @@ def test_runs_that_are_killed_or_stopped_lose_and_double_nothing(glm_folder, tmp
 
 def test_an_engine_failure_blames_no_line_and_metrics_are_served(glm_folder, tmp_path):
     (tmp_path / "in").write_text(line("a") + line("b", script={"delay": 0.01}, prompt="Hi", max_tokens=10**5))
-    with running(glm_folder, tmp_path, "--enable-metrics", "--port=0", "--max-model-len=1m") as process:
+    flags = ["--enable-metrics", "--port=0", "--enable-log-requests", "--max-model-len=1m"]
+    with running(glm_folder, tmp_path, *flags) as process:
         wait_for(lambda: rows(tmp_path), 120)
         port = re.search(r"Metrics are on 127.0.0.1, port (\d+)", (tmp_path / "log").read_text())[1]
         assert "vllm:generation_tokens_total" in httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
         psutil.Process(process.pid).children()[0].kill()
         assert process.wait(60) == 1
     assert [row["custom_id"] for row in rows(tmp_path)] == ["a"]
-    assert "Stopped with 1 of 2 lines done" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "Stopped with 1 of 2 lines done" in log and rows(tmp_path)[0]["response"]["request_id"] in log
 
 
 def test_pipes_work_and_a_run_with_no_result_fails(glm_folder, tmp_path):

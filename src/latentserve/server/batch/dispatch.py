@@ -25,8 +25,7 @@ class Dispatcher:
         self._service, self._max_inflight, self._on_outcome = service, max_inflight, on_outcome
         self._app = build_app(service)
         paths = self._app.openapi()["paths"]
-        self._urls = [path for path, methods in paths.items() if "post" in methods and path.startswith("/v1/")]
-        self._urls = [url for url in self._urls if "{" not in url]
+        self._urls = [url for url in paths if "post" in paths[url] and url.startswith("/v1/") and "{" not in url]
         self._sequences = self._bytes = 0
         self._finished = asyncio.Event()
 
@@ -56,7 +55,8 @@ class Dispatcher:
             return line, None, None, {"code": "invalid_line", "message": problem, "param": None, "line": line.number}
         # Bodies taken from a server's log often ask for a stream, which holds the same answer.
         request = {name: value for name, value in line.body.items() if name not in ("stream", "stream_options")}
-        status, body = await self._post(url, json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace"))
+        content = json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")  # a lone surrogate's escape
+        status, body = await self._post(url, content, line.id)
         if status == 200:
             return line, status, body, None
         self._service.engine.connection.check()  # the engine's failure is not this line's
@@ -68,7 +68,7 @@ class Dispatcher:
             {"code": code, "message": error["message"], "param": error.get("param"), "line": line.number},
         )
 
-    async def _post(self, path: str, content: bytes) -> tuple[int, bytes]:
+    async def _post(self, path: str, content: bytes, request_id: str) -> tuple[int, bytes]:
         incoming: asyncio.Queue[Message] = asyncio.Queue()  # after the body, silence: this client never leaves
         incoming.put_nowait({"type": "http.request", "body": content})
         sent: list[Message] = []
@@ -76,7 +76,7 @@ class Dispatcher:
         async def send(message: Message) -> None:
             sent.append(message)
 
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
+        headers = [(b"content-type", b"application/json"), (b"x-request-id", request_id.encode())]
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
         with suppress(Exception):  # Starlette raises an unexpected error again after its 500 has been sent and logged
             await self._app(scope, incoming.get, send)
