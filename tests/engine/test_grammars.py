@@ -7,11 +7,13 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+from llguidance import LLParserLimits
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
 from latentserve.engine import grammars, masks
 from latentserve.frontend.generation import GenerationRequest
 from latentserve.protocol.step import LATE
+from latentserve.text.grammar import matcher as matcher_module
 from latentserve.text.grammar.matcher import GrammarCompiler, Matcher
 from tests.speculation.scripts import Scripts, speculative
 from tests.support.ranks import PIPELINE, TENSOR, ranks_as_threads
@@ -166,3 +168,10 @@ def test_a_grammar_is_compiled_once_and_remembered(llm, monkeypatch):
         results = llm.generate(["a", "b"], matching(regex, n=6), use_tqdm=False)
         assert len(compiled) == total
         assert {len(output.text) for result in results for output in result.outputs} == {4}
+
+
+def test_a_grammar_whose_lexer_one_request_exhausted_serves_the_next(llm, monkeypatch):
+    monkeypatch.setattr(matcher_module, "parser_limits", lambda: LLParserLimits(max_lexer_states=60))
+    with pytest.raises(ValueError, match="grammar"):
+        llm.generate("a", matching("x{200}", max_tokens=100), use_tqdm=False)
+    assert llm.generate("a", matching("x{200}", max_tokens=2), use_tqdm=False)[0].outputs[0].text == "xx"

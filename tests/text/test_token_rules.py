@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 
 from latentserve.frontend.generation import Prompt
 from latentserve.frontend.restrictions import restrictions
-from latentserve.sampling_params import SamplingParams
+from latentserve.sampling_params import SamplingParams, StructuredOutputsParams
+from latentserve.text.chat.constraints import structured_grammar
+from latentserve.text.grammar import matcher as matcher_module
 from latentserve.text.grammar.constraint import Constraint
 from latentserve.text.grammar.matcher import GrammarCompiler
 from tests.text.calls import allowed
@@ -70,3 +73,14 @@ def test_allowed_token_ids_and_bad_words():
     assert matcher.error is None and options(matcher, 41) and "No token is left" in matcher.error
     matcher.rollback(1)  # a draft that leads nowhere harms nobody
     assert matcher.error is None
+
+
+def test_copies_of_a_users_own_rules_share_nothing(monkeypatch):
+    """So that a slow mask holds no lock that the step loop needs. A shared lexer would show by its error."""
+    monkeypatch.setattr(matcher_module, "parser_limits", lambda: LLParserLimits(max_lexer_states=60))
+    grammars, tokenizer = compiler()
+    params, (letter,) = StructuredOutputsParams(grammar="start: /x{1,200}/"), tokenizer.encode("x")
+    compiled = grammars.compile(structured_grammar(params, {}).encode())
+    long, short = compiled.copy(), compiled.copy()
+    assert not all(options(long, grammars.vocab_size) and long.accept(letter) for _ in range(100))
+    assert options(short, grammars.vocab_size) == [letter] and short.accept(letter) and not short.error

@@ -36,7 +36,11 @@ class Grammars:
     def add(self, request: CoreRequest) -> None:
         source, remembered = request.grammar or "", self._remembered
         future = remembered.pop(source, None)
-        if future is None or future.cancelled():
+        if (
+            future is None
+            or future.cancelled()
+            or (future.done() and not future.exception() and future.result().spoiled)
+        ):
             future = self._pool.submit(lambda: self._compiler().compile(source))
             while remembered and (
                 len(remembered) >= REMEMBERED or sum(map(len, remembered)) + len(source) > REMEMBERED_CHARACTERS

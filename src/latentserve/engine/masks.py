@@ -115,6 +115,7 @@ class _Follower:
         # After an error the matcher allows only stop ids, which must not pass for a clean end.
         if error := matcher.error or error:
             update.finish_reason, update.error = "error", error
+            self._compiled.spoiled = True
 
 
 def _work_through(lanes: deque[_Lane]) -> None:

@@ -64,7 +64,7 @@ def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:
             check_limit(len(value), MAX_REGEX_CHARACTERS, "its length", param)
             return writer.lark(f"start: {regex(value) if value else quoted(value)}")
         check_lark_size(value, param)
-        return writer.lark(_as_lark(value, param))
+        return writer.lark(_as_lark(value, param), may_be_slow=True)
 
     if kind == "json_object":
         return rules.value(ANY_OBJECT)

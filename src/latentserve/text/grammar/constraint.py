@@ -21,6 +21,9 @@ class Constraint:
     # The grammar without its long length limits. A lexer that counts is in a new state at every token, so none of its
     # masks is cached. Far from the limit this one gives the same masks, from its cache.
     relaxed: str | None = None
+    # A user's own rules may be ambiguous, and a mask then takes seconds. Copies of a compiled grammar share a lock,
+    # which such a mask would hold, so each sequence compiles these for itself.
+    may_be_slow: bool = False
     thinking_budget: ThinkingBudget | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[Sequence[int]] = ()  # no sequence's last token may follow its others

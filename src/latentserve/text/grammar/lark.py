@@ -81,6 +81,7 @@ class GrammarWriter:
         self._definitions: dict[str, str] = {}  # by name
         self._relaxed: dict[str, str] = {}
         self._subgrammars: dict[str, str] = {}
+        self._may_be_slow = False
         self._count = 0
         self._size = 0
 
@@ -138,7 +139,8 @@ class GrammarWriter:
         # Text that runs up to fixed text has to be one lexeme with it.
         return f"{self.terminal(f'{without(text, [end, *markers])} {quoted(head)}')} {self.literal(''.join(rest))}"
 
-    def lark(self, source: str) -> str:
+    def lark(self, source: str, may_be_slow: bool = False) -> str:
+        self._may_be_slow |= may_be_slow
         self._spend(source)
         return "@" + self._subgrammars.setdefault(source, f"g{len(self._subgrammars)}")
 
@@ -152,7 +154,8 @@ class GrammarWriter:
             if failed:
                 error = brief(messages[0])
                 raise RequestError(f"'{self._param}' cannot be enforced: {error}. Correct or simplify it.", self._param)
-        return Constraint(grammar, self._assemble(start, self._definitions | self._relaxed) if self._relaxed else None)
+        relaxed = self._assemble(start, self._definitions | self._relaxed) if self._relaxed else None
+        return Constraint(grammar, relaxed, self._may_be_slow)
 
     def _assemble(self, start: str, definitions: dict[str, str]) -> str:
         lines = [_OPTIONS, f"start: {start}", *(f"{name}: {body}" for name, body in definitions.items())]

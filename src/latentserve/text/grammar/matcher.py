@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +23,8 @@ class Matcher:
 
     def __init__(self, grammar: "_Grammar | None", bans: Bans | None, budget: Budget | None, vocab_size: int) -> None:
         self._grammar, self._bans, self._budget = grammar, bans, budget
+        # Copies share a lexer, and an error in it stays. Whoever keeps this matcher sets it when a copy has failed.
+        self.spoiled = False
         self._vocab_size = vocab_size
         self._tokens: list[int] = []
         self._stuck_at: int | None = None  # the number of tokens after which none was allowed
@@ -40,7 +42,7 @@ class Matcher:
         return self._grammar is not None and self._grammar.finished
 
     def copy(self) -> "Matcher":
-        """Far cheaper than compiling again."""
+        """Far cheaper than compiling again, unless the constraint `may_be_slow`."""
         twin = copy.copy(self)
         twin._tokens, twin._budget = list(self._tokens), self._budget and self._budget.copy()
         twin._grammar = self._grammar and self._grammar.copy()
@@ -87,12 +89,15 @@ class _Grammar:
     """Stop ids are handled here, so a model may have any number of them."""
 
     def __init__(
-        self, exact: "LLMatcher", relaxed: "LLMatcher | None", probe: list[int], stop_ids: frozenset[int]
+        self, constraint: Constraint, parser: Callable[[str], "LLMatcher"], probe: list[int], stop_ids: frozenset[int]
     ) -> None:
-        self._matchers = [exact] if relaxed is None else [exact, relaxed]
+        self._sources = [source for source in (constraint.grammar, constraint.relaxed) if source is not None]
+        self._matchers = [*map(parser, self._sources)]
+        self._own_parser = parser if constraint.may_be_slow else None
         self._probe = probe
         self._stop_ids = stop_ids
         self._stops_accepted = 0
+        self._has_begun = False
 
     @property
     def error(self) -> str | None:
@@ -107,7 +112,10 @@ class _Grammar:
 
     def copy(self) -> "_Grammar":
         twin = copy.copy(self)
-        twin._matchers = [matcher.deep_copy() for matcher in self._matchers]
+        if self._own_parser and not self._has_begun:
+            twin._matchers = [*map(self._own_parser, self._sources)]
+        else:
+            twin._matchers = [matcher.deep_copy() for matcher in self._matchers]
         return twin
 
     def fill_mask(self, words: np.ndarray) -> None:
@@ -123,6 +131,7 @@ class _Grammar:
             set_bit(words, token, may_stop)
 
     def accept(self, token: int) -> bool:
+        self._has_begun = True
         if token in self._stop_ids:
             allowed = self._may_stop()
             self._stops_accepted += allowed
@@ -170,9 +179,9 @@ class GrammarCompiler:
             raise RequestError(f"The constraint cannot be enforced: {error}.") from None
         grammar = bans = budget = None
         if constraint.grammar is not None:
-            exact = self._parser(constraint.grammar)
-            relaxed = None if constraint.relaxed is None else self._parser(constraint.relaxed)
-            grammar = _Grammar(exact, relaxed, self._probe, self._stop_ids)
+            self.index_vocabulary()
+            grammar = _Grammar(constraint, self._parser, self._probe, self._stop_ids)
+            grammar.fill_mask(np.empty(-(-self.vocab_size // 32), np.uint32))  # shows a grammar that nothing satisfies
             if grammar.error:
                 raise RequestError(grammar.error)
         if constraint.allowed_token_ids is not None or constraint.bad_words:
@@ -185,9 +194,7 @@ class GrammarCompiler:
     def _parser(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        parser = LLMatcher(self.index_vocabulary(), grammar, log_level=0, limits=parser_limits())
-        parser.compute_bitmask()  # the first mask is the dearest, and shows a grammar that nothing satisfies
-        return parser
+        return LLMatcher(self.index_vocabulary(), grammar, log_level=0, limits=parser_limits())
 
 
 class _Vocabulary:
