@@ -1,22 +1,39 @@
-"""Compares our prompts with those of DeepSeek's V3.2 and V4 encoders, and with transformers on published templates.
+"""Checks prompts and tool calls on the published files of each model.
 
-Usage: python .ci/check_prompts.py MODELS, where MODELS has a folder of published files for each model.
+Prompts are compared with those of DeepSeek's V3.2 and V4 encoders, and with transformers on the published templates.
+Where the published vocabulary is at hand, so are their tokens, and random calls go through the grammar and the parser.
+
+Usage: PYTHONPATH=. python .ci/check_prompts.py MODELS VOCABULARIES, each with a folder for every model.
 """
 
 import json
+import random
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from latentserve.text.chat.prompt import Chat, ChatRequest
 from latentserve.text.chat.template import read_templates
-from latentserve.text.tokenizer.vocabulary import load_tokenizer
+from latentserve.text.generation_config import stop_ids
+from latentserve.text.grammar.matcher import GrammarCompiler
+from latentserve.text.tokenizer.vocabulary import Tokenizer, load_tokenizer
+from tests.text.calls import check_random_calls
+from tests.text.families import call, tool
 
+RANDOM_REPLIES = 25  # for each vocabulary
+# Where the vocabulary has another name than its model. Later folders' files replace those of earlier ones.
+VOCABULARIES = {
+    "deepseek-v2": [],
+    "deepseek-v2-lite": ["deepseek-v2"],
+    "deepseek-v4-flash": ["deepseek-v4"],
+    "kimi-k2.5": ["kimi-k2", "kimi-k2.5"],
+}
 Case = tuple[str, ChatRequest, str]  # its name, the request and the expected prompt
 TALK = [{"role": role, "content": f"From the {role}. "} for role in ("system", "user", "assistant", "user")]
 
@@ -55,25 +72,71 @@ def encoder_cases(model: Path) -> Iterator[Case]:
         yield path.stem, ChatRequest(**data, chat_template_kwargs={"thinking_mode": mode}), expected
 
 
-def main(models: Path) -> int:
+def history_faults(chat: Chat, tokenizer: Tokenizer) -> Iterator[str]:
+    """Conversations as agents send them, for which no maker gives the expected prompt."""
+    system, user, assistant, _ = TALK
+
+    def text(*messages: Any, **request: Any) -> str:
+        return chat.prepare(ChatRequest(messages, **request)).text
+
+    cue = text(user).rpartition(user["content"].strip())[2].strip()
+    for messages in [(user, system), (user, assistant), (system, assistant, user), (user, assistant, system)]:
+        prompt = text(*messages)
+        if not (prompt.rstrip().endswith(cue[-12:]) and all(each["content"].strip() in prompt for each in messages)):
+            yield f"a message or the cue is missing: {prompt!r}"
+    if "</think>" in tokenizer.added:
+        inline, apart = assistant | {"content": "<think>a</think>b"}, assistant | {"content": "b", "reasoning": "a"}
+        if text(user, inline, user) != text(user, apart, user):
+            yield f"reasoning inside old content: {text(user, inline, user)!r}"
+    cut = call("look_up", {}) | {"function": {"name": "look_up", "arguments": '{"path": "src/ma'}}
+    result = {"role": "tool", "tool_call_id": cut["id"], "content": {"found": 0}}
+    prompt = text(user, {"role": "assistant", "tool_calls": [cut]}, result, tools=[tool("look_up"), tool("unused")])
+    if not all(part in prompt for part in ("src/ma", '{"found": 0}', "unused")):
+        yield f"a tool, a cut call or its result is missing: {prompt!r}"
+
+
+def faults(model: Path, vocabularies: list[Path], folder: Path) -> Iterator[str | None]:
+    """None for each check that passes."""
+    for source in (model, *vocabularies):
+        for path in filter(Path.is_file, source.glob("*")):
+            shutil.copyfile(path, folder / path.name)
+    if not vocabularies:  # only the text is compared, so any will do
+        tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
+    tokenizer = load_tokenizer(folder)
+    tokenizer.named = {"bos_token": "<s>", "eos_token": "</s>"} | tokenizer.named
+    chat = Chat(folder, tokenizer)
+    for case, request, expected in [*encoder_cases(model), *template_cases(folder, tokenizer.named)]:
+        prompt = chat.prepare(request)
+        same = prompt.text == expected and prompt.token_ids == tokenizer.encode(expected, add_special_tokens=False)
+        yield None if same else f"{case}:\n  got      {prompt.text!r}\n  expected {expected!r}"
+    if not vocabularies:
+        return
+    yield "\n".join(history_faults(chat, tokenizer)) or None
+    bos = tokenizer.named["bos_token"]
+    adds = json.loads((folder / "tokenizer_config.json").read_text("utf-8")).get("add_bos_token", False)
+    counts = [tokenizer.encode(text).count(tokenizer.added.get(bos, -1)) for text in ("a", bos + "a")]
+    yield None if counts[0] == adds and counts[1] <= 1 else f"raw prompts have {counts} BOS tokens"
+    compiler, rng = GrammarCompiler(tokenizer, tokenizer.size, stop_ids(folder, tokenizer)), random.Random(model.name)
+    for _ in range(RANDOM_REPLIES):
+        try:
+            yield check_random_calls(chat, compiler, tokenizer, rng)
+        except AssertionError as error:
+            yield f"a valid call is refused or changed: {error}"
+
+
+def main(models: Path, vocabularies: Path) -> int:
     results = []
-    for model in sorted(path for path in models.iterdir() if path.is_dir()):
-        with tempfile.TemporaryDirectory() as name:
-            folder = shutil.copytree(model, Path(name) / "model", copy_function=shutil.copyfile)
-            folder.chmod(0o700)
-            # Only the text is compared, so any vocabulary will do.
-            tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
-            tokenizer = load_tokenizer(folder)
-            tokenizer.named = {"bos_token": "<s>", "eos_token": "</s>"} | tokenizer.named
-            chat = Chat(folder, tokenizer)
-        for case, request, expected in [*encoder_cases(model), *template_cases(model, tokenizer.named)]:
-            text = chat.prepare(request).text
-            results.append(text == expected)
-            if text != expected:
-                print(f"{model.name} {case}:\n  got      {text!r}\n  expected {expected!r}")
-    print(f"{sum(results)} of {len(results)} prompts match")
+    names = {path.name for path in [*models.iterdir(), *vocabularies.iterdir()] if path.is_dir()} - {"deepseek-v4"}
+    for name in sorted(names):
+        own = [vocabularies / each for each in VOCABULARIES.get(name, [name]) if (vocabularies / each).is_dir()]
+        with tempfile.TemporaryDirectory() as folder:
+            for fault in faults(models / name, own, Path(folder)):
+                results.append(fault is None)
+                if fault:
+                    print(f"{name}: {fault}")
+    print(f"{sum(results)} of {len(results)} checks of prompts and calls pass")
     return 0 if results and all(results) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(*map(Path, sys.argv[1:])))

@@ -1,7 +1,8 @@
 """What a grammar's mask costs, along replies in their natural tokenisation, with 128 tools.
 
 Usage: python benchmarks/masks.py FOLDER..., where each folder has a model's config.json, tokenizer and chat template.
-Times are this thread's CPU time. Each reply gets a freshly compiled grammar.
+Times are this thread's CPU time, for each mask the least of three runs. Each run compiles the grammar anew, so it
+starts with empty caches, as the first request with these tools does.
 """
 
 import random
@@ -15,7 +16,7 @@ import numpy as np
 
 from latentserve.text.chat.prompt import Chat, ChatRequest
 from latentserve.text.generation_config import stop_ids
-from latentserve.text.grammar.matcher import GrammarCompiler
+from latentserve.text.grammar.matcher import GrammarCompiler, Matcher
 from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -53,42 +54,40 @@ def workload() -> tuple[list[Any], dict[str, list[Call]]]:
         specs.append((name, {"text": ({"type": "string", "maxLength": 8000}, text[:7000])}, ["text"]))
     specs.append(("configure", {f"{a}_{b}": rng.choice(KINDS) for a in NOUNS[:5] for b in FIELDS}, []))
     tools, calls = zip(*(tool_and_call(*spec, rng) for spec in specs), strict=True)
-    cases = {"short calls": rng.sample(calls[:125], 12), "maxLength 8000": calls[125:127], "60 keys": calls[127:] * 2}
+    cases = {"short calls": rng.sample(calls[:125], 12), "maxLength 8000": calls[125:127], "60 keys": calls[127:]}
     return list(tools), {name: list(each) for name, each in cases.items()}
 
 
-def measure(folder: Path) -> Iterator[str]:
+def mask_times(matcher: Matcher, tokens: list[int], row: np.ndarray) -> Iterator[float]:
+    for token in tokens:
+        start = time.thread_time()
+        matcher.fill_mask(row)
+        yield time.thread_time() - start
+        if not (row[token // 32] >> token % 32 & 1 and matcher.accept(token)):
+            raise AssertionError(f"The grammar refuses token {token} of a valid call.")
+
+
+def measure(folder: Path) -> Iterator[list[str]]:
     tokenizer, (tools, cases) = load_tokenizer(folder), workload()
     compiler, chat = GrammarCompiler(tokenizer, tokenizer.size, stop_ids(folder, tokenizer)), Chat(folder, tokenizer)
     compiler.index_vocabulary()
     row = np.empty(-(-tokenizer.size // 32), np.int32)
     for choice in ("auto", "required"):
-        request = ChatRequest([{"role": "user", "content": "Go"}], tools, choice, reasoning_effort="none")
         start = time.thread_time()
-        prompt = chat.prepare(request)
-        prepared = time.thread_time() - start
-        for case, calls in cases.items():
-            times, accepts = [], []
-            for call in calls:
-                start = time.thread_time()
-                matcher = compiler.compile(prompt.constraint.encode())
-                compiled = time.thread_time() - start
-                for token in tokenizer.encode(prompt.shape.tool_format.write([call]), add_special_tokens=False):
-                    start = time.thread_time()
-                    matcher.fill_mask(row)
-                    filled = time.thread_time()
-                    accepted = matcher.accept(token)
-                    times.append(filled - start)
-                    accepts.append(time.thread_time() - filled)
-                    assert accepted and row[token // 32] >> token % 32 & 1
-            figures = [*np.percentile(times, [50, 99]), max(times), np.median(accepts), prepared, compiled]
-            cells = [folder.name, f"{tokenizer.size:,}", choice, case, len(times), *(f"{1e3 * x:.3f}" for x in figures)]
-            yield f"| {' | '.join(map(str, cells))} |"
+        prompt = chat.prepare(ChatRequest([{"role": "user", "content": "Go"}], tools, choice, reasoning_effort="none"))
+        source = prompt.constraint.encode() or ""
+        compiler.compile(source)
+        cells = [folder.name, f"{tokenizer.size:,}", choice, f"{1e3 * (time.thread_time() - start):.0f}"]
+        for calls in cases.values():
+            tokens = tokenizer.encode(prompt.shape.tool_format.write(calls), add_special_tokens=False)
+            times = np.min([[*mask_times(compiler.compile(source), tokens, row)] for _ in range(3)], axis=0)
+            cells.append("{:.3f} / {:.2f}".format(*1e3 * np.percentile(times, [50, 99])))
+        yield cells
 
 
 if __name__ == "__main__":
-    print(
-        "| Model | Vocabulary | Choice | Reply | Masks | Median, ms | p99 | Most | Accepting | Preparing | Compiling |"
-    )
+    print("In ms: preparing the prompt and the grammar, then a mask's median / 99th percentile.")
+    print("| Model | Vocabulary | Choice | Preparing |", " | ".join(workload()[1]), "|")
     for argument in sys.argv[1:]:
-        print(*measure(Path(argument)), sep="\n", flush=True)
+        for cells in measure(Path(argument)):
+            print("|", " | ".join(cells), "|", flush=True)
