@@ -7,7 +7,7 @@ from pydantic import Discriminator, FailFast, Field, PrivateAttr, SkipValidation
 from latentserve.errors import RequestError
 from latentserve.frontend.generation import GenerationRequest
 from latentserve.sampling_params import StructuredOutputsParams
-from latentserve.server.responses.items import ITEMS, Item, ItemReference, to_messages
+from latentserve.server.responses.items import ITEM, Item, ItemReference, to_messages
 from latentserve.server.responses.store import MAX_ENTRY_BYTES, Store
 from latentserve.server.responses.tools import HOSTED, AllowedTools, Callee, NamedChoice, Tool, read_choice, read_tools
 from latentserve.server.service import Json
@@ -114,7 +114,7 @@ class ResponseBody(TurnBody):
         if (entry := store.get(self.previous_response_id)) is None:
             message = f"Previous response with id {self.previous_response_id[:80]!r} not found. {FORGOTTEN}"
             raise RequestError(f"{message} Send the whole conversation as input.", "previous_response_id")
-        return [*ITEMS.validate_json(entry.input), *ITEMS.validate_json(b"[%b]" % b",".join(entry.output))]
+        return [*map(ITEM.validate_json, [*entry.input.splitlines(), *entry.output])]
 
     def _own_items(self, store: Store) -> list[Item]:
         items: list[Item] = []
@@ -127,7 +127,7 @@ class ResponseBody(TurnBody):
             elif (room := room - len(stored)) < 0:
                 raise RequestError(f"The items referred to are larger than {MAX_ENTRY_BYTES >> 20} MiB.", "input")
             else:
-                items += ITEMS.validate_json(b"[%b]" % stored)
+                items.append(ITEM.validate_json(stored))
         return items
 
     def _constraint(self) -> StructuredOutputsParams | None:

@@ -10,7 +10,6 @@ from msgspec.json import encode
 
 from latentserve.frontend.generation import Generation
 from latentserve.server.responses.bodies import ResponseBody
-from latentserve.server.responses.items import ITEMS
 from latentserve.server.responses.store import Entry, Store, item_id
 from latentserve.server.responses.tools import Callee, InputReader
 from latentserve.server.service import Failure, Json
@@ -48,7 +47,8 @@ class ResponseEncoder(BlockEncoder):
     def __init__(self, body: ResponseBody, model: str, generation: Generation, store: Store) -> None:
         super().__init__(body.stream)
         self._store, self._callees = store, body.callees
-        self._input = ITEMS.dump_json(body.items, exclude_unset=True) if body.store else None
+        lines = (item.model_dump_json(exclude_unset=True).encode() for item in body.items)
+        self._input = b"\n".join(lines) if body.store else None
         # No model here writes summaries. A client that asks for one shows only that, so it gets the reasoning there.
         self._reasoning_part = "summary_text" if body.reasoning.summary else "reasoning_text"
         # Without it, Vercel's SDK drops the reasoning of a response that is not stored.

@@ -81,7 +81,7 @@ Item = Annotated[
     by_type("is not supported. Send messages, reasoning, and the calls and outputs of your own tools", "message"),
     BeforeValidator(_typed_reference),
 ]
-ITEMS = TypeAdapter(list[Item])
+ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 
 
 def to_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]:

@@ -12,7 +12,7 @@ _OVERHEAD_BYTES = 512  # of Python's objects for one entry
 class Entry(NamedTuple):
     """As JSON. It holds the whole conversation, so it outlives the responses before it."""
 
-    input: bytes
+    input: bytes  # an item a line: one call for all of them would hold the GIL, and so every stream
     output: tuple[bytes, ...]
     response: bytes
 
