@@ -116,11 +116,12 @@ def test_only_the_projections_that_lead_to_scores_keep_their_inputs_unrounded(tm
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("indexer_types", ["full", "shared"]),
-        ("index_topk_pattern", "FS"),
-        ("index_topk_pattern", ["full", "shared"]),
-        ("index_topk_freq", 4),
-        ("index_share_for_mtp_iteration", True),
+        ("indexer_types", ["shared", "full"]),
+        ("indexer_types", ["full"]),
+        ("index_topk_pattern", "SF"),
+        ("index_topk_pattern", "FX"),
+        ("index_topk_freq", 0),
+        ("index_kpool", 4),
         ("layer_types", ["full_attention", "deepseek_sparse_attention"]),
         ("index_topk", 8192),
         ("index_head_dim", 96),

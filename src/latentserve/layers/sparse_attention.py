@@ -24,6 +24,7 @@ from latentserve.ops.sparse.reference import (
     sparse_attention,
     store_index_keys,
 )
+from latentserve.parallel.group import Group
 
 KEY_NORM_EPS = 1e-6
 
@@ -74,35 +75,43 @@ class Indexer:
 class SparseMLA(MLA):
     """The first `top_k` tokens of a sequence select everything, so their prefill is dense, which is cheaper."""
 
-    def __init__(self, builder: Builder, config: MLAConfig, indexer: IndexerConfig, norm: Norm) -> None:
+    def __init__(
+        self, builder: Builder, config: MLAConfig, indexer: IndexerConfig, norm: Norm, shared: bool = False
+    ) -> None:
+        """A `shared` layer has no indexer. It reads, in its own cache, the rows that the latest indexer selected."""
         super().__init__(builder, config, norm)
-        self.q_kv = self.q_kv.with_plain_input()  # like the indexer's own projections, since it feeds them
-        self.indexer = Indexer(builder / "indexer", indexer)
-        self.top_k = indexer.top_k
+        self.top_k, self.indexer = indexer.top_k, None
+        if not shared:
+            self.q_kv = self.q_kv.with_plain_input()  # like the indexer's own projections, since it feeds them
+            self.indexer = Indexer(builder / "indexer", indexer)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
-        normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
-        q, kv = self.project(x, normed, q_normed)
+        for_indexer = []
+        if self.indexer is None:
+            q, kv = self.project(x)
+        else:
+            normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
+            q, kv = self.project(x, normed, q_normed)
+            for_indexer = [*self.indexer.project(normed), q_normed]
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
-        batch.by_span(partial(self._select_and_attend, cache), *self.indexer.project(normed), q_normed, q, kv, out)
+        batch.by_span(partial(self._select_and_attend, cache), q, kv, out, *for_indexer)
         return linear(out.flatten(1), self.out, residual=residual)
 
     def _select_and_attend(
-        self,
-        cache: Cache,
-        batch: Batch,
-        keys: Tensor,
-        weights: Tensor,
-        q_normed: Tensor,
-        q: Tensor,
-        kv: Tensor,
-        out: Tensor,
+        self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor, *for_indexer: Tensor
     ) -> None:
-        self.indexer.store(keys, batch, cache)
-        if batch.max_context <= self.top_k:
+        dense = batch.max_context <= self.top_k
+        if self.indexer is not None:
+            keys, weights, q_normed = for_indexer
+            self.indexer.store(keys, batch, cache)
+            batch.selection = None  # its memory serves the next one
+            if not dense:
+                batch.selection = self.indexer.select(weights, q_normed, batch, cache)
+        if dense:
             self.attend(cache, batch, q, kv, out)
         else:
-            self._attend_to(self.indexer.select(weights, q_normed, batch, cache), cache, batch, q, kv, out)
+            assert batch.selection is not None
+            self._attend_to(Selection(*batch.selection), cache, batch, q, kv, out)
 
     def _attend_to(self, selection: Selection, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         config, rows = self.config, self.latents.rows(cache)
@@ -126,3 +135,33 @@ class SparseMLA(MLA):
                 dense.append(span._replace(length=length))
             runs += [slice(first, min(first + most, stop)) for first in range(span.row + length, stop, most)]
         return replace(batch, prefill_spans=dense, _memo={}), runs
+
+
+@dataclass(frozen=True)
+class SelectionRelay:
+    """Takes the latest selection to a pipeline stage that starts on a shared layer. All stages number pages alike.
+
+    Piecewise graphs hold the transfer, and their gaps copy from and to its buffers, which later layers may overwrite.
+    """
+
+    top_k: int
+
+    def send(self, link: Group, batch: Batch) -> None:
+        def copy_out(batch: Batch, rows: Tensor, ranges: Tensor) -> None:
+            if batch.selection is not None:  # a step of short contexts has none, and the receiver reads none
+                rows.copy_(batch.selection[0].view_as(rows))
+                ranges.copy_(batch.selection[1])
+
+        buffers = self._buffers(batch)
+        batch.by_span(copy_out, *buffers)
+        for each in buffers:
+            link.broadcast(each)
+
+    def receive(self, link: Group, batch: Batch) -> None:
+        def copy_in(batch: Batch, rows: Tensor, ranges: Tensor) -> None:
+            batch.selection = Selection(rows.flatten().clone(), ranges.clone())
+
+        batch.by_span(copy_in, *map(link.broadcast, self._buffers(batch)))
+
+    def _buffers(self, batch: Batch) -> list[Tensor]:
+        return [batch.token_slots.new_empty(len(batch.token_slots), width) for width in (self.top_k, 2)]

@@ -18,6 +18,7 @@ from latentserve.ops.gemm.reference import linear
 from latentserve.ops.mhc.reference import read_streams, write_streams
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
+from latentserve.parallel.group import Group
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class Predictor(Protocol):
         """[rows, vocabulary] float32, for states from `forward`."""
 
 
+class Relay(Protocol):
+    """Passes from one stage to the next what layers leave in the batch for later ones. It goes before the stream."""
+
+    def send(self, link: Group, batch: Batch) -> None: ...
+
+    def receive(self, link: Group, batch: Batch) -> None: ...
+
+
 @dataclass(frozen=True)
 class Architecture(ABC):
     """A family's normalised config, which knows its tensors' names and how to build its layers."""
@@ -87,6 +96,10 @@ class Architecture(ABC):
         """The shape and type of what a token carries from one layer to the next, and so between stages."""
         return (self.sizes.hidden,), dtype
 
+    def relay(self, index: int) -> Relay | None:
+        """What a stage that starts at this layer needs beside the stream."""
+        return None
+
     def rename(self, name: str) -> str:
         """The published name of a tensor that may be stored in another dialect."""
         return name
@@ -118,7 +131,10 @@ class Decoder:
             self.embedding = words.tensor(name, shape, normal(1), builder.dtype, split=True)
 
         self.blocks: list[Block] = []
-        for index in self._stage.layers(sizes.layers):
+        layers = self._stage.layers(sizes.layers)
+        self._relay_in = None if is_first else architecture.relay(layers.start)
+        self._relay_out = None if self.is_last else architecture.relay(layers.stop)
+        for index in layers:
             self.blocks += architecture.layer(builder / architecture.layers_name / index, index)
         if not self.is_last:
             return
@@ -137,10 +153,16 @@ class Decoder:
         if self._stage.inlet is None:
             x = self._entry(self.embed(batch.token_ids))
         else:
+            if self._relay_in:
+                self._relay_in.receive(self._stage.inlet, batch)
             shape, dtype = self._stream
             x = self._stage.inlet.broadcast(batch.token_ids.new_empty(len(batch.token_ids), *shape, dtype=dtype))
         x = self.run(self.blocks, x, batch, cache)
-        return x if self._stage.outlet is None else self._stage.outlet.broadcast(x)
+        if self._stage.outlet is None:
+            return x
+        if self._relay_out:
+            self._relay_out.send(self._stage.outlet, batch)
+        return self._stage.outlet.broadcast(x)
 
     def run(self, blocks: Sequence[Block], x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """Pass the stream through blocks, each within its residual connection or its hyper-connection."""

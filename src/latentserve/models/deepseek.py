@@ -29,12 +29,12 @@ class DeepSeek(Architecture):
 
     def layer(self, builder: Builder, index: int) -> list[Block]:
         before_attention, before_mlp = self.layer_norms(builder)
-        attention = self.attention_block(builder / "self_attn", before_attention)
+        attention = self.attention_block(builder / "self_attn", before_attention, index)
         if index < self.sizes.layers and self.is_dense[index]:
             return [attention, MLP(builder / "mlp", self.sizes.hidden, self.intermediate_size, before_mlp)]
         return [attention, MoE(builder / "mlp", self.moe, before_mlp)]
 
-    def attention_block(self, builder: Builder, norm: Norm) -> Block:
+    def attention_block(self, builder: Builder, norm: Norm, index: int) -> Block:
         return MLA(builder, self.attention, norm)
 
     def predictor(self, builder: Builder, decoder: Decoder) -> "MtpLayer | None":

@@ -54,6 +54,7 @@ class Batch:
     max_context: int  # no span ends past this; in a graph it is `max_model_len`
     cuts: Sequence[Cut] = ()  # at most one in a span
     leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
+    selection: tuple[Tensor, Tensor] | None = None  # the latest indexer's `Selection`, set within `by_span`
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
