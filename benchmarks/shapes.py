@@ -73,6 +73,11 @@ SHAPES: dict[str, Config] = {
         | {"full_attn_layers": _KIMI_LATENT_LAYERS}
         | {"kda_layers": [layer for layer in range(1, 28) if layer not in _KIMI_LATENT_LAYERS]}
     },
+    "ling-3.0-tiny": _sizes("bailing_hybrid", 157184, 1536, 24, 16, 131072, 1e-6)
+    | (_latent(16, 256) | _dense(1, 4608) | {"architectures": ["BailingMoeV3ForCausalLM"], "rope_theta": 6000000})
+    | {"num_experts": 128, "num_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+    | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "num_nextn_predict_layers": 0}
+    | {"layer_group_size": 4, "head_dim": 128, "kda_lower_bound": -5.0, "partial_rotary_factor": 0.5},
     "deepseek-v4-flash": _sizes("deepseek_v4", 129280, 4096, 43, 64, 1048576, 1e-6)
     | {key: value for key, value in _experts(256, 1, 6, 2048, 1.5).items() if "group" not in key}
     | {"scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0, "num_hash_layers": 3, "expert_dtype": "fp4"}

@@ -16,7 +16,7 @@ from latentserve.ops.runtime.dispatch import use_kernels
 from latentserve.protocol.step import Cut
 from tests.support.batches import make_batch
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand, random_norm
-from tests.support.offline import assert_compiles, every_card
+from tests.support.offline import all_cards, assert_compiles, every_card
 
 HEADS, WIDTH = (4, 128) if ON_GPU else (2, 16)
 TOLERANCE = 1e-2 if ON_GPU else 2e-5
@@ -60,20 +60,20 @@ def used_cache(batch, drafts=0, **sizes):
     return cache
 
 
-def run(form, inputs, weights, cache, batch):
+def run(form, inputs, weights, cache, batch, floor=None):
     out = inputs.qkv.new_empty(inputs.qkv[:, 0].shape)
     if batch.num_decode_spans:
-        getattr(kda_recurrent, form)(inputs, weights, cache, batch, out)
+        getattr(kda_recurrent, form)(inputs, weights, cache, batch, out, floor)
     if batch.prefill_spans:
-        getattr(kda_chunk, form)(inputs, weights, cache, batch, out)
+        getattr(kda_chunk, form)(inputs, weights, cache, batch, out, floor)
     return out
 
 
-def assert_kernels_match(batch, inputs, weights, cache, tolerance=TOLERANCE):
+def assert_kernels_match(batch, inputs, weights, cache, tolerance=TOLERANCE, floor=None):
     expected_cache = KDACache(*(tensor.clone() for tensor in cache))
-    expected = run("reference", inputs, weights, expected_cache, batch)
+    expected = run("reference", inputs, weights, expected_cache, batch, floor)
     assert expected.isfinite().all()
-    assert_close(run("kernel", inputs, weights, cache, batch), expected, tolerance)
+    assert_close(run("kernel", inputs, weights, cache, batch, floor), expected, tolerance)
     for got, want in zip(cache, expected_cache, strict=True):
         assert torch.equal(got.isnan(), want.isnan())
     assert torch.equal(cache.settled, expected_cache.settled)
@@ -149,6 +149,12 @@ def test_extreme_decay(log_rate, decay_bias):
     # With nothing remembered, a head's output is its value times q . k, whose sign is ill-conditioned near zero.
     weights = weights._replace(norm=weights.norm._replace(eps=1e-3))
     assert_kernels_match(batch, random_inputs(153), weights, used_cache(batch))
+
+
+@pytest.mark.parametrize("log_rate", [0, pytest.param(5, id="saturated")])
+def test_bounded_decay(log_rate):
+    batch, weights = make_batch([(8, 3), (5, 70)], DEVICE), random_weights(log_rate=log_rate)
+    assert_kernels_match(batch, random_inputs(73), weights, used_cache(batch, drafts=2), floor=-5.0)
 
 
 def test_a_repeated_token():
@@ -227,7 +233,7 @@ def test_a_slot_past_element_two_to_the_31():
     assert torch.equal(high.state[-1], low.state[0])
 
 
-def launch_at_full_size():
+def launch_at_full_size(floor=None):
     heads, width, half = 32, 128, torch.bfloat16
     with torch.device("cpu"):
         batch = make_batch([(5, 2), (0, 100)], "cpu")
@@ -236,9 +242,15 @@ def launch_at_full_size():
     inputs = KDAInputs(*(torch.empty(102, *shape, dtype=half) for shape in shapes))
     weights = random_weights(heads, width)
     weights = weights._replace(norm=weights.norm._replace(weight=weights.norm.weight.to(half)))
-    run("kernel", inputs, weights, unwritten_cache(2, 3, heads, width, "meta", half), batch)
+    run("kernel", inputs, weights, unwritten_cache(2, 3, heads, width, "meta", half), batch, floor)
 
 
 @every_card
 def test_compiles(capability):
     assert_compiles(launch_at_full_size, capability)
+
+
+@pytest.mark.slow
+@all_cards
+def test_bounded_decay_compiles(capability):
+    assert_compiles(launch_at_full_size, capability, -5.0)

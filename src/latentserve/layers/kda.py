@@ -33,8 +33,10 @@ NARROWEST_ON_GPU = 64
 class KDAConfig:
     hidden: int
     heads: int
-    head_dim: int  # of keys and values; also the rank of the two gates
+    head_dim: int  # of keys and values
     norm_eps: float
+    floor: float | None = None  # of log(decay), which then has the bounded form
+    low_rank_gates: bool = True  # the two gates pass through `head_dim` values, or else each is one matrix
 
 
 class KDA(Block):
@@ -46,15 +48,21 @@ class KDA(Block):
                 f"The delta attention heads have a head_dim of {config.head_dim}, and the GPU kernels need "
                 f"{NARROWEST_ON_GPU} or more. Use dtype='float32' or device='cpu'."
             )
-        self.norm, self.head_dim = norm, config.head_dim
+        self.norm, self.head_dim, self.floor = norm, config.head_dim, config.floor
         self.heads = len(builder.group.share(config.heads, "delta attention heads"))
         hidden, dim, channels = config.hidden, config.head_dim, config.heads * config.head_dim
+        if config.low_rank_gates:
+            gates = [builder.part(f"{name}_a_proj", dim, hidden) for name in "fg"]
+        else:
+            gates = [builder.part(f"{name}_proj", channels, hidden, "rows") for name in "fg"]
         self.projections = builder.stack(
             *(builder.part(f"{name}_proj", channels, hidden, "rows") for name in "qkv"),
-            *(builder.part(f"{name}_a_proj", dim, hidden) for name in "fg"),
+            *gates,
             builder.part("b_proj", config.heads, hidden, "rows"),
         )
-        self.gates_up = builder.stack(*(builder.part(f"{name}_b_proj", channels, dim, "rows") for name in "fg"))
+        self.gates_up = None
+        if config.low_rank_gates:
+            self.gates_up = builder.stack(*(builder.part(f"{name}_b_proj", channels, dim, "rows") for name in "fg"))
         self.weights = _small_weights(builder, config)
         self.out = builder.output("o_proj", hidden, channels)
         self.storages = (
@@ -66,8 +74,10 @@ class KDA(Block):
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         heads, dim = self.heads, self.head_dim
-        qkv, low_rank, beta = linear(x, self.projections, norm=self.norm).split([3 * heads * dim, 2 * dim, heads], 1)
-        gates = grouped_linear(low_rank.unflatten(1, (2, dim)), self.gates_up)
+        qkv, gates, beta = linear(x, self.projections, norm=self.norm).tensor_split([3 * heads * dim, -heads], 1)
+        gates = gates.unflatten(1, (2, -1))
+        if self.gates_up is not None:
+            gates = grouped_linear(gates, self.gates_up)
         inputs = qkv.unflatten(1, (3, heads, dim)), gates.unflatten(2, (heads, dim)), beta
         out = x.new_empty(len(x), heads, dim)
         batch.by_span(partial(self._attend, cache), *inputs, out)
@@ -76,11 +86,11 @@ class KDA(Block):
     def _attend(self, cache: Cache, batch: Batch, qkv: Tensor, gates: Tensor, beta: Tensor, out: Tensor) -> None:
         inputs, slots = KDAInputs(qkv, gates, beta), KDACache(*(cache[storage] for storage in self.storages))
         if batch.num_decode_tokens:
-            kda_recurrent(inputs, self.weights, slots, batch, out)
+            kda_recurrent(inputs, self.weights, slots, batch, out, self.floor)
         if batch.cuts:
-            kda_chunk_with_cuts(inputs, self.weights, slots, batch, out)
+            kda_chunk_with_cuts(inputs, self.weights, slots, batch, out, self.floor)
         elif batch.prefill_spans:
-            kda_chunk(inputs, self.weights, slots, batch, out)
+            kda_chunk(inputs, self.weights, slots, batch, out, self.floor)
 
 
 def _small_weights(builder: Builder, config: KDAConfig) -> KDAWeights:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
@@ -27,6 +28,7 @@ class MLAConfig:
     rope: RopeConfig | None
     scale: float
     latent_norm_eps: float
+    gated: bool = False  # each head's output is scaled by a sigmoid of the input
 
 
 class MLA(Block):
@@ -49,6 +51,10 @@ class MLA(Block):
         kv_rows = config.heads * (config.nope_dim + config.v_dim)
         self.kv_up = builder.linear("kv_b_proj", kv_rows, config.kv_rank, "rows")
         self.out = builder.output("o_proj", config.hidden, config.heads * config.v_dim)
+        self.gate = None
+        if config.gated:
+            gate = builder.part("g_proj", config.heads, config.hidden, "rows")
+            self.gate = builder.loader.matrix([gate], quantisable=False)
         self.rope = config.rope.build(builder.device) if config.rope else None
         self.latents = KVCache(builder, self.row_dim, parts=2)
 
@@ -56,6 +62,8 @@ class MLA(Block):
         q, kv = self.project(x)
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
         batch.by_span(partial(self.attend, cache), q, kv, out)
+        if self.gate is not None:
+            out *= linear(x, self.gate, norm=self.norm, out_dtype=torch.float32).sigmoid_()[..., None]
         return linear(out.flatten(1), self.out, residual=residual)
 
     def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:

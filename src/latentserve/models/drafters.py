@@ -77,7 +77,7 @@ def _draft_model(target: ModelSource, speculation: Speculation, builder: Builder
     if not all(isinstance(storage, Paged) for storage in own.storages):
         raise ConfigError(
             f"The draft model {options.model} keeps a window or a recurrent state, which cannot be rolled back over "
-            "several steps. Choose a draft model of a family other than DeepSeek V4 and Kimi Linear."
+            "several steps. Choose a draft model without KDA layers, and other than DeepSeek V4."
         )
     builder.storages.extend(own.storages)
     return Drafter(_WholeModel(decoder), lookahead=0, loader=own.loader)

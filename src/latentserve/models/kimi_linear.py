@@ -14,7 +14,7 @@ from latentserve.models.raw_config import RawConfig
 from latentserve.ops.kda.reference import TAPS
 from latentserve.ops.moe.reference import Routing
 
-_HEAD_DIMS = (16, 32, 64, 128)
+KDA_HEAD_DIMS = (16, 32, 64, 128)
 # transformers saves a dense layer under the experts' prefix.
 _SAVED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
@@ -44,20 +44,20 @@ class KimiLinear(Architecture):
 
 
 def read(raw: RawConfig) -> KimiLinear:
-    sizes = Sizes.read(raw, _spelling(raw, "model_max_length", "max_position_embeddings"))
+    sizes = Sizes.read(raw, spelling(raw, "model_max_length", "max_position_embeddings"))
     raw.require(mla_use_nope=True, sliding_window=None, num_nextn_predict_layers=0)
     return KimiLinear(
         sizes=sizes,
         kda=_read_kda(raw, sizes),
         mla=read_mla(raw, sizes.hidden, rotated=False),
-        moe=_read_moe(raw, sizes.hidden),
+        moe=read_moe(raw, sizes.hidden),
         intermediate_size=raw.integer("intermediate_size"),
         is_kda=_read_kda_layers(raw, sizes.layers),
         is_dense=read_dense_layers(raw, sizes.layers),
     )
 
 
-def _spelling(raw: RawConfig, published: str, saved: str) -> str:
+def spelling(raw: RawConfig, published: str, saved: str) -> str:
     """The key that this config uses, of the published one and the one that transformers may save."""
     return saved if saved in raw and published not in raw else published
 
@@ -70,7 +70,7 @@ def _read_kda(raw: RawConfig, sizes: Sizes) -> KDAConfig:
     else:
         section, heads, head_dim, taps = raw, "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"
     section.choice(taps, (TAPS,))
-    return KDAConfig(sizes.hidden, section.integer(heads), section.choice(head_dim, _HEAD_DIMS), sizes.norm_eps)
+    return KDAConfig(sizes.hidden, section.integer(heads), section.choice(head_dim, KDA_HEAD_DIMS), sizes.norm_eps)
 
 
 def _read_kda_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
@@ -92,13 +92,13 @@ def _layer_numbers(section: RawConfig, key: str) -> set[int]:
     return set(numbers)
 
 
-def _read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
+def read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
     raw.require(moe_router_activation_func="sigmoid")
-    groups_key = _spelling(raw, "num_expert_group", "n_group")
+    groups_key = spelling(raw, "num_expert_group", "n_group")
     routing = Routing(
-        top_k=raw.integer(_spelling(raw, "num_experts_per_token", "num_experts_per_tok")),
+        top_k=raw.integer(spelling(raw, "num_experts_per_token", "num_experts_per_tok")),
         scoring="sigmoid",
-        normalise=raw.flag(_spelling(raw, "moe_renormalize", "norm_topk_prob"), True),
+        normalise=raw.flag(spelling(raw, "moe_renormalize", "norm_topk_prob"), True),
         scale=raw.number("routed_scaling_factor"),
         groups=raw.integer(groups_key, 1),
         top_groups=raw.integer("topk_group", 1),
@@ -109,8 +109,8 @@ def _read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
     moe = MoEConfig(
         hidden=hidden,
         intermediate_size=raw.integer("moe_intermediate_size"),
-        routed=raw.integer(_spelling(raw, "num_experts", "num_local_experts")),
-        shared=raw.integer(_spelling(raw, "num_shared_experts", "n_shared_experts"), least=0),
+        routed=raw.integer(spelling(raw, "num_experts", "num_local_experts")),
+        shared=raw.integer(spelling(raw, "num_shared_experts", "n_shared_experts"), least=0),
         routing=routing,
         bias_name="gate.e_score_correction_bias",
         routed_names=("w1", "w3", "w2"),

@@ -43,6 +43,12 @@ class RawConfig:
             self.refuse(key, "a positive number")
         return float(value)
 
+    def negative(self, key: str, default: float) -> float:
+        value: Any = self.keys.get(key, default)
+        if type(value) not in (int, float) or not -math.inf < value < 0:
+            self.refuse(key, "a negative number")
+        return float(value)
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.choice(key, (True, False), default))
 

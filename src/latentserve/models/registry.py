@@ -12,6 +12,7 @@ from latentserve.models.raw_config import RawConfig
 
 # model_type -> the module of this package whose `read` turns such a config into an `Architecture`
 FAMILIES = {
+    "bailing_hybrid": "ling",
     "deepseek_v2": "deepseek",
     "deepseek_v3": "deepseek",
     "deepseek_v32": "deepseek_v32",

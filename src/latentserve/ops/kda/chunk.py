@@ -43,7 +43,9 @@ class Prepared(NamedTuple):
     decays: Tensor  # [tokens // CHUNK + spans, heads, head_dim] float32: exp(G[-1]), at span + first row // CHUNK
 
 
-def kda_chunk(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+def kda_chunk(
+    inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor, floor: float | None = None
+) -> None:
     tokens, heads, head_dim = out.shape
     spans, chunks = batch.spans[batch.num_decode_spans :], batch.once("KDA chunks", lambda: _list_chunks(batch))
     factors = [out.new_empty(heads, tokens, columns) for columns in [head_dim] * 4 + [CHUNK.value]]
@@ -56,7 +58,7 @@ def kda_chunk(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Ba
     sizes, programs, columns = (heads, head_dim, cache.drafts), heads * len(chunks), min(head_dim, SCAN_COLUMNS)
     stages = 3 if policy().shared_memory > 200 << 10 else 2
 
-    launch(activate, (programs, len(activated)), *sources, activated, tokens, strides, *sizes, maxnreg=168)
+    launch(activate, (programs, len(activated)), *sources, activated, tokens, strides, *sizes, floor, maxnreg=168)
     arguments = activated, inputs.beta, spans, chunks, _masks(out.device), prepared
     launch(_prepare, (programs,), *arguments, tokens, inputs.beta.stride(0), heads, head_dim)
     launch(

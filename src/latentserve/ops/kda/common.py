@@ -51,6 +51,16 @@ def log2_rate(weights: KDAWeights, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log2_decay(x: tl.tensor, rate: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+    """x is the gate with its bias, and `rate` is from `log2_rate`."""
+    if FLOOR is None:
+        result = rate * softplus(x)
+    else:
+        result = sigmoid(x * rate * (-1 / LOG2_E)) * (FLOOR * LOG2_E)
+    return result
+
+
+@triton.jit
 def unit_length(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + LENGTH_EPS)
 

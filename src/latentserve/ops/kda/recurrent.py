@@ -13,7 +13,9 @@ from latentserve.ops.runtime.pdl import pdl_wait_and_launch, prefetch
 from latentserve.ops.runtime.policy import policy
 
 
-def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+def kda_recurrent(
+    inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor, floor: float | None = None
+) -> None:
     _, heads, head_dim = out.shape
     launch(
         _kda_recurrent,
@@ -24,6 +26,7 @@ def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch
         HEAD_DIM=head_dim,
         DRAFTS=cache.drafts,
         AHEAD=cdiv(policy().multiprocessors, heads),  # further ahead, states leave L2 before they are read
+        FLOOR=floor,
         pdl=True,
     )
 
@@ -42,6 +45,7 @@ def _kda_recurrent(
     HEAD_DIM: tl.constexpr,
     DRAFTS: tl.constexpr,
     AHEAD: tl.constexpr,
+    FLOOR: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = HEADS * HEAD_DIM
     RECENT: tl.constexpr = TAPS - 1 + DRAFTS
@@ -81,7 +85,7 @@ def _kda_recurrent(
         k, k_window = _convolve(k_window, new_k, k_taps)
         v, v_window = _convolve(v_window, new_v, v_taps)
         q, k = common.unit_length(q) * HEAD_DIM**-0.5, common.unit_length(k)
-        decay = tl.exp2(rate * common.softplus(decay_gate.to(tl.float32) + decay_bias))
+        decay = tl.exp2(common.log2_decay(decay_gate.to(tl.float32) + decay_bias, rate, FLOOR))
 
         state *= decay[:, None]
         v_new = beta * (v - tl.sum(state * k[:, None], 0))

@@ -5,7 +5,8 @@ Each head keeps a float32 matrix S, [head_dim of keys, of values], and each toke
 
     S = decay[:, None] * S;   S = S + outer(k, beta * (v - k @ S));   out = q @ S / sqrt(head_dim)
 
-The output is RMS-normalised by head, and gated.
+The output is RMS-normalised by head, and gated. With x = gate + decay_bias, log(decay) is -exp(log_rate) * softplus(x),
+or, where the operations are given a negative `floor`, floor * sigmoid(exp(log_rate) * x).
 
 Rollback goes by position. The last tokens of a decode span may be drafts, so the stored S stops before them and their
 updates wait in a ring. The slot's next span folds in those that lie before its own start.
@@ -38,7 +39,7 @@ class KDAWeights(NamedTuple):
     q_taps: Tensor  # [heads * head_dim, TAPS] float32, oldest token first
     k_taps: Tensor
     v_taps: Tensor
-    log_rate: Tensor  # [heads] float32. log(decay) = -exp(log_rate) * softplus(gate + decay_bias)
+    log_rate: Tensor  # [heads] float32
     decay_bias: Tensor  # [heads * head_dim] float32
     norm: Norm
 
@@ -55,27 +56,33 @@ class KDACache(NamedTuple):
 
 
 @operation(kernel="latentserve.ops.kda.recurrent:kda_recurrent")
-def kda_recurrent(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+def kda_recurrent(
+    inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor, floor: float | None = None
+) -> None:
     """Fill the decode spans' rows of out, [tokens, heads, head_dim], which is contiguous. Padding gives zeros."""
     out[: batch.num_decode_tokens] = 0
     for span in batch.host_spans()[: batch.num_decode_spans]:
-        out[span.rows] = _run_span(inputs, weights, cache, span, max(span.start + 1, span.end - cache.drafts))
+        out[span.rows] = _run_span(inputs, weights, cache, span, max(span.start + 1, span.end - cache.drafts), floor)
 
 
 @operation(kernel="latentserve.ops.kda.chunk:kda_chunk")
-def kda_chunk(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+def kda_chunk(
+    inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor, floor: float | None = None
+) -> None:
     """Fill the prefill spans' rows of out. They hold no drafts, and may be of any length."""
     for span in batch.prefill_spans:
-        out[span.rows] = _run_span(inputs, weights, cache, span, span.end)
+        out[span.rows] = _run_span(inputs, weights, cache, span, span.end, floor)
 
 
-def kda_chunk_with_cuts(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor) -> None:
+def kda_chunk_with_cuts(
+    inputs: KDAInputs, weights: KDAWeights, cache: KDACache, batch: Batch, out: Tensor, floor: float | None = None
+) -> None:
     """The prefill spans up to their cuts; a copy of those slots to their snapshots; and then the rest."""
     before, slots, snapshots, after = batch.once(kda_chunk_with_cuts, lambda: _split_at_cuts(batch))
-    kda_chunk(inputs, weights, cache, before, out)
+    kda_chunk(inputs, weights, cache, before, out, floor)
     for tensor in cache if cache.drafts else (cache.state, cache.recent):
         tensor.index_copy_(0, snapshots, tensor.index_select(0, slots))
-    kda_chunk(inputs, weights, cache, after, out)
+    kda_chunk(inputs, weights, cache, after, out, floor)
 
 
 def _split_at_cuts(batch: Batch) -> tuple[Batch, Tensor, Tensor, Batch]:
@@ -91,12 +98,14 @@ def _split_at_cuts(batch: Batch) -> tuple[Batch, Tensor, Tensor, Batch]:
     return only(firsts), slots, snapshots, only([after for _, after, _ in parts])
 
 
-def _run_span(inputs: KDAInputs, weights: KDAWeights, cache: KDACache, span: Span, settled: int) -> Tensor:
+def _run_span(
+    inputs: KDAInputs, weights: KDAWeights, cache: KDACache, span: Span, settled: int, floor: float | None
+) -> Tensor:
     q, k, v = _convolve(inputs.qkv[span.rows], weights, cache.recent[span.slot], span).unbind(1)
     q, k = (x * (x.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
     decay_gate, out_gate = inputs.gates[span.rows].float().unbind(1)
-    softened = functional.softplus(decay_gate + weights.decay_bias.view_as(q[0]))
-    decay = (-weights.log_rate.exp()[:, None] * softened).exp()
+    biased, rate = decay_gate + weights.decay_bias.view_as(q[0]), weights.log_rate.exp()[:, None]
+    decay = (-rate * functional.softplus(biased) if floor is None else floor * (rate * biased).sigmoid()).exp()
     beta = inputs.beta[span.rows, :, None].float().sigmoid()
 
     state, read = _state_before(span, cache), torch.empty_like(v)

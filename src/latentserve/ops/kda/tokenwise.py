@@ -39,6 +39,7 @@ def activate(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DRAFTS: tl.constexpr,
+    FLOOR: tl.constexpr,
 ) -> None:
     """The grid's second axis is the field of `activated`."""
     head, index, done = common.read_chunk(chunks, HEADS)
@@ -58,7 +59,7 @@ def activate(
     else:
         gate = tl.load(inputs.gates + row * STRIDES[1] + head * HEAD_DIM + (steps * STRIDES[1] + lanes), real, 0.0)
         rate = common.log2_rate(weights, head)
-        g = rate * common.softplus(gate + tl.load(weights.decay_bias + head * HEAD_DIM + lanes))
+        g = common.log2_decay(gate + tl.load(weights.decay_bias + head * HEAD_DIM + lanes), rate, FLOOR)
         tl.store(activated.g + first + cells, tl.maximum(g, STRONGEST_DECAY), real)
 
 
