@@ -42,6 +42,7 @@ _FP8_POWERS = {"quantization_config": _FP8 | {"scale_fmt": "ue8m0"}}
 _V2 = {"norm_topk_prob": False, "rope_theta": 10000, "rope_scaling": _yarn(40, mscale=0.707, mscale_all_dim=0.707)}
 _GLM = {"rope_theta": 1000000, "num_nextn_predict_layers": 1}
 _KIMI_LATENT_LAYERS = [4, 8, 12, 16, 20, 24, 27]
+_FLASH_PLAIN = ["kv_b_proj", "indexer", *(f"layers.{layer}.self_attn" for layer in range(45) if layer % 4 < 3)]
 
 SHAPES: dict[str, Config] = {
     "smollm2-135m": _sizes("llama", 49152, 576, 30, 9, 8192, 1e-5)
@@ -78,6 +79,12 @@ SHAPES: dict[str, Config] = {
     | {"num_experts": 128, "num_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
     | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "num_nextn_predict_layers": 0}
     | {"layer_group_size": 4, "head_dim": 128, "kda_lower_bound": -5.0, "partial_rotary_factor": 0.5},
+    "glm-5.3-flash": _sizes("glm5_next_text", 154880, 4096, 45, 64, 1048576, 1e-5)
+    | (_latent(64, 1536, 256, 256) | _experts(288, 1, 8, 2048, 2.5) | _dense(3, 12288) | {"qk_rope_head_dim": 0})
+    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "index_kpool": 4, "swiglu_limit": 10.0}
+    | {"linear_num_heads": 64, "linear_head_dim": 128, "linear_conv_kernel_dim": 4, "linear_lower_bound": -5.0}
+    | {"layer_types": ["linear_attention" if layer % 4 < 3 else "indexed_attention" for layer in range(45)]}
+    | {"quantization_config": _FP8 | {"modules_to_not_convert": _FLASH_PLAIN}, "num_nextn_predict_layers": 1},
     "deepseek-v4-flash": _sizes("deepseek_v4", 129280, 4096, 43, 64, 1048576, 1e-6)
     | {key: value for key, value in _experts(256, 1, 6, 2048, 1.5).items() if "group" not in key}
     | {"scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0, "num_hash_layers": 3, "expert_dtype": "fp4"}

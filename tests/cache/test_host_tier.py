@@ -23,7 +23,13 @@ PAGE = 4
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("kind", "page", "method"),
-    [("latent", 64, None), ("sparse", 64, "mtp"), ("delta", 64, None), ("compressed", 256, "mtp")],
+    [
+        ("latent", 64, None),
+        ("sparse", 64, "mtp"),
+        ("delta", 64, None),
+        ("compressed", 256, "mtp"),
+        ("pooled", 64, "mtp"),
+    ],
 )
 def test_an_evicted_prefix_returns(monkeypatch, poisoned_memory, device, kind, page, method):
     monkeypatch.setattr(host_memory, "BUFFER_BYTES", 1)  # a page a buffer, so that the buffers are used in turn

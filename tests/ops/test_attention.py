@@ -73,6 +73,17 @@ def test_store_and_absorb_writes_nothing_for_padding(dtype, pairing):
     assert_same_rows_written(*caches, batch.cache_rows, [RANK, ROTARY])
 
 
+@CACHE_DTYPES
+def test_store_and_absorb_without_a_rotary_part(dtype):
+    spans, heads, nope = [(0, 1), (60, 6)], 2, 256
+    batch, norm = make_batch(spans, DEVICE, padding=2), random_norm(RANK)
+    q, kv, kv_up = rand(9, heads, nope), padded(rand(9, RANK)), random_weight(heads * 2 * nope, RANK)
+    got, want = (empty_cache(pages_needed(spans), [RANK], dtype) for _ in range(2))
+    absorbed = store_and_absorb.kernel(q, kv, norm, None, kv_up, got, batch, 9)
+    assert_close(absorbed, store_and_absorb.reference(q, kv, norm, None, kv_up, want, batch, 9))
+    assert_same_rows_written(got, want, batch.cache_rows, [RANK])
+
+
 def test_rotation_far_into_a_context():
     batch, rope = make_batch([(0, 2)], DEVICE), RopeConfig(64, 1e4, True).build(DEVICE)
     batch.positions += 1_000_003

@@ -1,18 +1,23 @@
 """The kernels of window attention and of the compressors, which share the rings' rules."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
-from latentserve.ops.compress.reference import Pooling, compress, select_all_entries
+from latentserve.ops.compress.reference import Pooling, compress, select_all_entries, select_pooled_tokens
 from latentserve.ops.compress.window import prepare_heads, ring_history, rotate_back, select_ring_rows
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mhc.reference import StreamMixer, read_streams, write_streams
+from latentserve.ops.mla.reference import store_and_absorb
 from latentserve.ops.norm.reference import Norm
+from latentserve.ops.sparse.reference import Selection, sparse_attention, top_k
+from latentserve.ops.weight import Weight
 from tests.support.batches import make_batch, pages_needed
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_close, padded, rand, random_norm
-from tests.support.offline import assert_compiles, every_card
+from tests.support.offline import CARDS, assert_compiles, every_card
 from tests.support.sparse import empty_cache, listed
 
 PAGE = 256
@@ -94,6 +99,36 @@ def test_compress(step, ratio, width, dtype):
     assert_same_rows(*(each.read(everything, [width], torch.float32) for each in (got, want)))
 
 
+@every_step
+def test_plain_pools_of_four(step):
+    spans, padding = STEPS[step]
+    batch = make_batch(spans, DEVICE, padding=padding)
+    pooling, rows = Pooling(rand(4, 128, dtype=torch.float32)), pages_needed(spans) * 16
+    inputs = padded(3 * rand(len(batch.positions), 256, dtype=torch.float32))
+    ring = ring_before(batch, 4, 256, torch.float32)
+    got_ring, (got, want) = ring.clone(), (empty_cache(rows, [128], torch.float8_e4m3fn) for _ in range(2))
+    compress.kernel(inputs, pooling, got_ring, got, batch)
+    compress.reference(inputs, pooling, ring, want, batch)
+    assert_same_rows(got_ring, ring, 0)
+    everything = torch.arange(rows, device=DEVICE)
+    assert_same_rows(*(each.read(everything, [128], torch.float32) for each in (got, want)))
+
+
+@pytest.mark.parametrize("k", [3, 512])
+def test_pooled_tokens_are_those_of_the_entries_and_of_the_unfinished_block(k, poisoned_memory):
+    batch = make_batch([(0, 5), (61, 6), (2046, 8)], DEVICE, padding=2)
+    entries = Selection(batch.positions.new_empty(21 * k), batch.positions.new_empty(21, 2))
+    scores = -torch.arange(528.0, device=DEVICE).expand(21, -1)  # the earliest win
+    top_k.reference(scores, batch, slice(0, 21), 4, k, entries)
+    expected = []
+    for span in batch.host_spans():
+        rows = batch.context_rows(span).tolist()
+        for seen in range(span.start + 1, span.end + 1):
+            expected.append(rows[: 4 * min(seen // 4, k)] + rows[seen // 4 * 4 : seen])
+    for form in (select_pooled_tokens.reference, select_pooled_tokens.kernel):
+        assert listed(form(entries, batch, 4, k)) == [*expected, [], []]
+
+
 @pytest.mark.gpu
 def test_compress_onto_a_page_past_element_two_to_the_31():
     first_page = 2**31 // (512 * PAGE // 4)
@@ -138,3 +173,22 @@ def meta_batch():
 @every_card
 def test_kernels_compile(capability):
     assert_compiles(own_kernels, capability)
+
+
+@pytest.mark.parametrize(
+    "capability", [pytest.param(card, marks=() if card == 90 else pytest.mark.slow) for card in CARDS]
+)
+def test_pooled_variants_compile(capability):
+    assert_compiles(pooled_variants, capability)
+
+
+def pooled_variants():
+    """GLM-5.3-Flash's: pooled keys, and latents without a rotary part."""
+    batch, half = replace(meta_batch(), page_size=64), torch.bfloat16
+    keys = CacheRows(torch.empty(1, 128, dtype=torch.float8_e4m3fn), torch.empty(1, 1))
+    compress(torch.empty(1, 288)[:, :256], Pooling(torch.empty(4, 128)), torch.empty(1, 19, 256), keys, batch)
+    selection = select_pooled_tokens(Selection(batch.positions, batch.positions), batch, 4, 512)
+    latents, norm = CacheRows(torch.empty(1, 512, dtype=half)), Norm(torch.empty(512, dtype=half), 1e-5)
+    q, kv_up = torch.empty(1, 16, 256, dtype=half), Weight(torch.empty(8192, 512, dtype=half), 8192, 512)
+    absorbed = store_and_absorb(q, latents.values, norm, None, kv_up, latents, batch, 1)
+    sparse_attention(absorbed, None, [(latents, selection)], 1 / 16)

@@ -24,6 +24,7 @@ def greedy(tokens, seed=0):
         ("latent", "mtp", True),
         ("sparse", "mtp", False),
         ("compressed", "mtp", True),
+        ("pooled", "mtp", True),
         ("delta", "ngram", False),
         ("delta", "draft_model", True),
     ],

@@ -57,13 +57,17 @@ def random_prompts(*lengths, vocab=VOCAB):
 
 
 def random_oracle(config, device="cpu"):
-    """Every parameter is random, norms and biases too, so that a term left out changes the result."""
     keys = {key: value for key, value in json.loads(json.dumps(config)).items() if key != "model_type"}
     model_type = {"kimi_k2": "deepseek_v3"}.get(config["model_type"], config["model_type"])
     with torch.device(device):
         oracle = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(model_type, **keys), dtype=torch.float32
         )
+    return randomised(oracle)
+
+
+def randomised(oracle):
+    """Every parameter is random, norms and biases too, so that a term left out changes the result."""
     for name, tensor in oracle.state_dict().items():
         if "norm.weight" in name:
             tensor.normal_(1, 0.2)

@@ -35,7 +35,7 @@ TENSOR, PIPELINE, DATA = ({f"{kind}_parallel_size": 2} for kind in ("tensor", "p
 EXPERT = {"enable_expert_parallel": True}
 SMALL_ENGINE = {"skip_tokenizer_init": True, "device": "cpu", "max_model_len": 512, "max_num_seqs": 8}
 SMALL_ENGINE |= {"num_gpu_blocks_override": 32, "snapshot_memory_gb": 0.002, "max_num_batched_tokens": 100}
-HAVE_MTP = ("latent", "sparse", "compressed")
+HAVE_MTP = ("latent", "sparse", "compressed", "pooled")
 _SPLITTABLE = {"grouped": {"num_hidden_layers": 2}, "compressed": {"o_groups": 2}}
 
 

@@ -24,6 +24,14 @@ KINDS = {
         2,
         _LATENT | {"q_lora_rank": None, "num_experts": 4, "num_experts_per_token": 2, "linear_attn_config": _DELTA},
     ),
+    "pooled": (
+        "glm-5.3-flash",
+        2,
+        _LATENT
+        | _INDEX
+        | {"qk_rope_head_dim": 0, "layer_types": ["linear_attention", "indexed_attention"], "hc_sinkhorn_iters": 2}
+        | {"linear_num_heads": 2, "linear_head_dim": 64},
+    ),
     "compressed": (
         "deepseek-v4-flash",
         2,

@@ -23,7 +23,7 @@ class MLAConfig:
     q_rank: int | None
     kv_rank: int
     nope_dim: int
-    rope_dim: int
+    rope_dim: int  # 0 only with sparse attention
     v_dim: int
     rope: RopeConfig | None
     scale: float
@@ -56,7 +56,7 @@ class MLA(Block):
             gate = builder.part("g_proj", config.heads, config.hidden, "rows")
             self.gate = builder.loader.matrix([gate], quantisable=False)
         self.rope = config.rope.build(builder.device) if config.rope else None
-        self.latents = KVCache(builder, self.row_dim, parts=2)
+        self.latents = KVCache(builder, self.row_dim, parts=2 if config.rope_dim else 1)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         q, kv = self.project(x)

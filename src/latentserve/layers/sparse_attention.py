@@ -3,73 +3,21 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.checkpoint.loader import constant
 from latentserve.layers.builder import Builder
-from latentserve.layers.kv_cache import IndexKeys
+from latentserve.layers.indexer import Indexer, IndexerConfig
 from latentserve.layers.mla import MLA, MLAConfig
-from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import SCRATCH_BYTES, Batch
 from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.reference import (
-    LayerNorm,
     Selection,
-    index_queries,
-    select_rows,
     sparse_attention,
-    store_index_keys,
 )
 from latentserve.parallel.group import Group
-
-KEY_NORM_EPS = 1e-6
-
-
-@dataclass(frozen=True)
-class IndexerConfig:
-    hidden: int
-    q_rank: int
-    heads: int
-    head_dim: int
-    top_k: int
-    rope: RopeConfig
-
-
-class Indexer:
-    """Every rank holds all of it, and so makes the same choice without exchanging scores."""
-
-    def __init__(self, builder: Builder, config: IndexerConfig) -> None:
-        self.config, head_dim = config, config.head_dim
-        # Activation quantisation on the way to the scores would swap many selected rows.
-        self.q_up = builder.linear("wq_b", config.heads * head_dim, config.q_rank).with_plain_input()
-        self.key_norm = LayerNorm(
-            builder.tensor("k_norm.weight", (head_dim,), constant(1)),
-            builder.tensor("k_norm.bias", (head_dim,), constant(0)),
-            KEY_NORM_EPS,
-        )
-        parts = builder.part("wk", head_dim, config.hidden), builder.part("weights_proj", config.heads, config.hidden)
-        self.key_and_weights = builder.loader.matrix(parts, quantisable=False)
-        self.rope = config.rope.build(builder.device)
-        self.keys = IndexKeys(builder, head_dim)
-
-    def project(self, normed: Tensor) -> tuple[Tensor, ...]:
-        """Each token's key, [tokens, head_dim], and its weights for the heads, [tokens, heads]."""
-        both = linear(normed, self.key_and_weights, out_dtype=torch.float32)
-        return both.split([self.config.head_dim, self.config.heads], 1)
-
-    def store(self, keys: Tensor, batch: Batch, cache: Cache) -> None:
-        store_index_keys(keys, self.key_norm, self.rope, self.keys.rows(cache), batch)
-
-    def select(self, weights: Tensor, q_normed: Tensor, batch: Batch, cache: Cache) -> Selection:
-        config = self.config
-        q = linear(q_normed, self.q_up).unflatten(1, (config.heads, config.head_dim))
-        gain = (config.heads * config.head_dim) ** -0.5
-        queries = index_queries(q, weights, gain, self.rope, 0, batch.positions, self.keys.dtype)
-        return select_rows(queries, self.keys.rows(cache), batch, config.top_k)
 
 
 class SparseMLA(MLA):
@@ -81,6 +29,7 @@ class SparseMLA(MLA):
         """A `shared` layer has no indexer. It reads, in its own cache, the rows that the latest indexer selected."""
         super().__init__(builder, config, norm)
         self.top_k, self.indexer = indexer.top_k, None
+        self.dense_length = self.top_k if config.rope_dim else 0  # the dense kernels need a rotary part
         if not shared:
             self.q_kv = self.q_kv.with_plain_input()  # like the indexer's own projections, since it feeds them
             self.indexer = Indexer(builder / "indexer", indexer)
@@ -100,7 +49,7 @@ class SparseMLA(MLA):
     def _select_and_attend(
         self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor, *for_indexer: Tensor
     ) -> None:
-        dense = batch.max_context <= self.top_k
+        dense = self.dense_length > 0 and batch.max_context <= self.dense_length
         if self.indexer is not None:
             keys, weights, q_normed = for_indexer
             self.indexer.store(keys, batch, cache)
@@ -115,12 +64,13 @@ class SparseMLA(MLA):
 
     def _attend_to(self, selection: Selection, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         config, rows = self.config, self.latents.rows(cache)
-        dense, runs = batch.once(("sparse runs", self.top_k), lambda: self._divide(batch, q.itemsize))
+        dense, runs = batch.once(("sparse runs", self.dense_length), lambda: self._divide(batch, q.itemsize))
         absorbed = runs[-1].stop if runs else 0
         q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, absorbed)
         for run in runs:
             sources, decode = [(rows, selection.tokens(run))], run.start < batch.num_decode_tokens
-            latent = sparse_attention(q_latent[run], q[run, :, config.nope_dim :], sources, config.scale, None, decode)
+            q_rope = q[run, :, config.nope_dim :] if config.rope_dim else None
+            latent = sparse_attention(q_latent[run], q_rope, sources, config.scale, None, decode)
             grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[run])
         if dense.prefill_spans:
             mla_prefill(q, self.kv_up, rows, dense, config.scale, out)
@@ -130,7 +80,7 @@ class SparseMLA(MLA):
         most = SCRATCH_BYTES // (self.heads * self.config.kv_rank * itemsize)
         dense, runs = [], [slice(0, batch.num_decode_tokens)] if batch.num_decode_tokens else []
         for span in batch.prefill_spans:
-            length, stop = min(max(self.top_k - span.start, 0), span.length), span.rows.stop
+            length, stop = min(max(self.dense_length - span.start, 0), span.length), span.rows.stop
             if length:
                 dense.append(span._replace(length=length))
             runs += [slice(first, min(first + most, stop)) for first in range(span.row + length, stop, most)]

@@ -11,9 +11,10 @@ from latentserve.cache.storage import State
 from latentserve.layers.builder import Builder
 from latentserve.layers.compressed_attention import INDEXED_RATIO, CompressedAttention
 from latentserve.layers.gqa import GQA
+from latentserve.layers.indexer import Indexer
 from latentserve.layers.mla import MLA
 from latentserve.layers.moe import MoE
-from latentserve.layers.sparse_attention import Indexer, SparseMLA
+from latentserve.layers.sparse_attention import SparseMLA
 from latentserve.models.decoder import Decoder
 from latentserve.ops.weight import Quantised, Weight
 
@@ -104,7 +105,8 @@ def _reads(layer: object, builder: Builder) -> Iterator[Reads]:
             expanded = expanded._replace(contexts=(0, layer.top_k))
         yield expanded
     elif isinstance(layer, Indexer):
-        yield _index_reads(layer.config.heads, layer.config.head_dim, layer.config.top_k, 1)
+        pool = layer.config.pool
+        yield _index_reads(layer.config.heads, layer.config.head_dim, layer.config.top_k // pool, pool)
     elif isinstance(layer, CompressedAttention):
         config, flops = layer.config, 4 * layer.heads * layer.config.head_dim
         yield Reads(config.head_dim * builder.dtype.itemsize, flops, most=config.window)

@@ -138,7 +138,7 @@ class Decoder:
             self.blocks += architecture.layer(builder / architecture.layers_name / index, index)
         if not self.is_last:
             return
-        self._exit = architecture.exit(builder)
+        self.exit = architecture.exit(builder)
         self.norm = builder.norm(architecture.norm_name, sizes.hidden, sizes.norm_eps)
         if tied:
             self.head = Weight(self.embedding, *self.embedding.shape)
@@ -186,7 +186,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] float32, the same on every rank."""
-        return self.project(self._exit(hidden), self.norm)
+        return self.project(self.exit(hidden), self.norm)
 
     def project(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self._vocab_group.gather_columns(linear(x, self.head, norm=norm, out_dtype=torch.float32))

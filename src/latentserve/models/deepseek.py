@@ -1,5 +1,6 @@
 """DeepSeek V2 and V3, and the models built like V3: Kimi K2, Moonlight and GLM-4.7-Flash."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +32,8 @@ class DeepSeek(Architecture):
         before_attention, before_mlp = self.layer_norms(builder)
         attention = self.attention_block(builder / "self_attn", before_attention, index)
         if index < self.sizes.layers and self.is_dense[index]:
-            return [attention, MLP(builder / "mlp", self.sizes.hidden, self.intermediate_size, before_mlp)]
+            hidden, limit = self.sizes.hidden, self.moe.limit
+            return [attention, MLP(builder / "mlp", hidden, self.intermediate_size, before_mlp, limit=limit)]
         return [attention, MoE(builder / "mlp", self.moe, before_mlp)]
 
     def attention_block(self, builder: Builder, norm: Norm, index: int) -> Block:
@@ -57,7 +59,7 @@ class MtpLayer:
         self.blocks = architecture.layer(builder, sizes.layers)
 
     def start(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.decoder.norm)
+        return rms_norm(self.decoder.exit(hidden), self.decoder.norm)
 
     def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
         token = rms_norm(self.decoder.embed(batch.token_ids), self.token_norm)
@@ -68,7 +70,7 @@ class MtpLayer:
         return self.decoder.project(state, None)
 
 
-def read(raw: RawConfig) -> DeepSeek:
+def read(raw: RawConfig, attention: MLAConfig | None = None) -> DeepSeek:
     sizes = Sizes.read(raw)
     raw.require(sliding_window=None)
     is_v2 = raw.keys["model_type"] == "deepseek_v2"
@@ -83,7 +85,7 @@ def read(raw: RawConfig) -> DeepSeek:
     check_routing(raw, moe)
     return DeepSeek(
         sizes=sizes,
-        attention=read_mla(raw, sizes.hidden),
+        attention=attention or read_mla(raw, sizes.hidden),
         moe=moe,
         intermediate_size=raw.integer("intermediate_size"),
         is_dense=read_dense_layers(raw, sizes.layers),
@@ -91,10 +93,10 @@ def read(raw: RawConfig) -> DeepSeek:
     )
 
 
-def read_mla(raw: RawConfig, hidden: int, rotated: bool = True) -> MLAConfig:
+def read_mla(raw: RawConfig, hidden: int, rotated: bool = True, rope_dims: Sequence[int] = (16, 32, 64)) -> MLAConfig:
     heads = raw.integer("num_attention_heads")
     raw.require(num_key_value_heads=heads)
-    nope, rotary = raw.integer("qk_nope_head_dim", most=256), raw.choice("qk_rope_head_dim", (16, 32, 64))
+    nope, rotary = raw.integer("qk_nope_head_dim", most=256), raw.choice("qk_rope_head_dim", rope_dims)
     rope, scale_gain = read_rope(raw, rotary, raw.flag("rope_interleave", True)) if rotated else (None, 1.0)
     return MLAConfig(
         hidden=hidden,

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from latentserve.layers.builder import Block, Builder
+from latentserve.layers.indexer import IndexerConfig
 from latentserve.layers.rope import RopeConfig
-from latentserve.layers.sparse_attention import IndexerConfig, SelectionRelay, SparseMLA
+from latentserve.layers.sparse_attention import SelectionRelay, SparseMLA
 from latentserve.models import deepseek
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
@@ -36,7 +37,7 @@ def read(raw: RawConfig) -> SparseDeepSeek:
     return SparseDeepSeek(**vars(dense), indexer=indexer, shared_layers=read_shared_layers(raw, dense.sizes.layers))
 
 
-def read_indexer(raw: RawConfig, hidden: int, rope: RopeConfig) -> IndexerConfig:
+def read_indexer(raw: RawConfig, hidden: int, rope: RopeConfig | None) -> IndexerConfig:
     return IndexerConfig(
         hidden=hidden,
         q_rank=raw.integer("q_lora_rank"),

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.checkpoint.loader import constant, normal
 from latentserve.errors import ConfigError
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.compressed_attention import (
@@ -20,13 +19,14 @@ from latentserve.layers.compressed_attention import (
 )
 from latentserve.layers.moe import MoE, MoEConfig
 from latentserve.layers.rope import RopeConfig
+from latentserve.layers.streams import StreamsConfig
 from latentserve.models.decoder import Architecture, Decoder, Predictor, Sizes
 from latentserve.models.deepseek import check_routing
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.rope_dialects import read_rope
 from latentserve.ops.batch import Batch
 from latentserve.ops.gemm.reference import linear
-from latentserve.ops.mhc.reference import SHARES, STREAMS, StreamMixer, read_streams
+from latentserve.ops.mhc.reference import STREAMS, read_streams
 from latentserve.ops.moe.reference import Routing
 
 _COMPRESSED_KINDS = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": DENSE_RATIO}
@@ -47,8 +47,7 @@ class DeepSeekV4(Architecture):
 
     attention: CompressedAttentionConfig
     moe: MoEConfig
-    mhc_eps: float
-    sinkhorn_iterations: int
+    streams: StreamsConfig
     ratios: tuple[int, ...]  # by layer
     is_hashed: tuple[bool, ...]  # by layer
     has_mtp: bool
@@ -70,7 +69,7 @@ class DeepSeekV4(Architecture):
         return self.blocks(builder, self.ratios[index], self.is_hashed[index])
 
     def exit(self, builder: Builder) -> Callable[[Tensor], Tensor]:
-        mixer = self._mixer(builder, "hc_head", writes=False)
+        mixer = self.streams.mixer(builder, "hc_head", writes=False)
         return lambda streams: read_streams(streams, mixer)[0]
 
     def predictor(self, builder: Builder, decoder: Decoder) -> Predictor | None:
@@ -95,15 +94,8 @@ class DeepSeekV4(Architecture):
         norm = builder.norm("ffn_norm", hidden, eps)
         table = self._hash_table(builder / "ffn") if hashed else None
         moe = MoE(builder / "ffn", replace(self.moe, bias_name=None) if hashed else self.moe, norm, table)
-        attention.mhc, moe.mhc = (self._mixer(builder, name, writes=True) for name in ("hc_attn", "hc_ffn"))
+        attention.mhc, moe.mhc = (self.streams.mixer(builder, name) for name in ("hc_attn", "hc_ffn"))
         return [attention, moe]
-
-    def _mixer(self, builder: Builder, name: str, writes: bool) -> StreamMixer:
-        rows, columns = STREAMS + SHARES * writes, STREAMS * self.sizes.hidden
-        projection = builder.tensor(f"{name}_fn", (rows, columns), normal(columns**-0.5))
-        base = builder.tensor(f"{name}_base", (rows,), constant(0))
-        scale = builder.tensor(f"{name}_scale", (3 if writes else 1,), constant(1))
-        return StreamMixer(projection, base, scale, self.sizes.norm_eps, self.mhc_eps, self.sinkhorn_iterations)
 
     def _hash_table(self, builder: Builder) -> Tensor:
         experts, shape = self.moe.routed, (self.sizes.vocab, self.moe.routing.top_k)
@@ -144,18 +136,21 @@ class _MtpLayer:
 
 def read(raw: RawConfig) -> DeepSeekV4:
     sizes = Sizes.read(raw)
-    raw.require(hc_mult=STREAMS)
     return DeepSeekV4(
         sizes=sizes,
         attention=_read_attention(raw, sizes),
         moe=_read_moe(raw, sizes.hidden),
-        mhc_eps=raw.number("hc_eps", 1e-6),
-        sinkhorn_iterations=raw.integer("hc_sinkhorn_iters", 20),
+        streams=read_streams_config(raw, sizes),
         ratios=_read_ratios(raw, sizes.layers),
         is_hashed=_read_hashed_layers(raw, sizes.layers),
         has_mtp=raw.integer("num_nextn_predict_layers", 0, least=0) > 0,
         mtp_variant=next((key for key in raw.keys if key.startswith("dspark_")), None),
     )
+
+
+def read_streams_config(raw: RawConfig, sizes: Sizes) -> StreamsConfig:
+    raw.require(hc_mult=STREAMS)
+    return StreamsConfig(sizes.hidden, sizes.norm_eps, raw.number("hc_eps", 1e-6), raw.integer("hc_sinkhorn_iters", 20))
 
 
 def _read_attention(raw: RawConfig, sizes: Sizes) -> CompressedAttentionConfig:

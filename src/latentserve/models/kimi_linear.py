@@ -48,7 +48,7 @@ def read(raw: RawConfig) -> KimiLinear:
     raw.require(mla_use_nope=True, sliding_window=None, num_nextn_predict_layers=0)
     return KimiLinear(
         sizes=sizes,
-        kda=_read_kda(raw, sizes),
+        kda=read_kda(raw, sizes),
         mla=read_mla(raw, sizes.hidden, rotated=False),
         moe=read_moe(raw, sizes.hidden),
         intermediate_size=raw.integer("intermediate_size"),
@@ -62,11 +62,11 @@ def spelling(raw: RawConfig, published: str, saved: str) -> str:
     return saved if saved in raw and published not in raw else published
 
 
-def _read_kda(raw: RawConfig, sizes: Sizes) -> KDAConfig:
+def read_kda(raw: RawConfig, sizes: Sizes, *other_keys: str) -> KDAConfig:
     if "linear_attn_config" in raw:
         section = raw.section("linear_attn_config")
         heads, head_dim, taps = "num_heads", "head_dim", "short_conv_kernel_size"
-        section.only(heads, head_dim, taps, "kda_layers", "full_attn_layers")
+        section.only(heads, head_dim, taps, "kda_layers", "full_attn_layers", *other_keys)
     else:
         section, heads, head_dim, taps = raw, "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"
     section.choice(taps, (TAPS,))

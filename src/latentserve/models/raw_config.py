@@ -43,7 +43,7 @@ class RawConfig:
             self.refuse(key, "a positive number")
         return float(value)
 
-    def negative(self, key: str, default: float) -> float:
+    def negative(self, key: str, default: float | None = None) -> float:
         value: Any = self.keys.get(key, default)
         if type(value) not in (int, float) or not -math.inf < value < 0:
             self.refuse(key, "a negative number")

@@ -18,12 +18,13 @@ FAMILIES = {
     "deepseek_v32": "deepseek_v32",
     "deepseek_v4": "deepseek_v4",
     "glm4_moe_lite": "deepseek",
+    "glm5_next_text": "glm5_next",
     "glm_moe_dsa": "deepseek_v32",
     "kimi_k2": "deepseek",
     "kimi_linear": "kimi_linear",
     "llama": "llama",
 }
-_WITH_VISION = ("kimi_k25",)
+_WITH_VISION = ("glm5_next", "kimi_k25")
 _VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 TEXT_PREFIX = "language_model."
 

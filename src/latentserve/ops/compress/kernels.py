@@ -12,7 +12,7 @@ from latentserve.ops.compress.window_kernels import end_angles, normalise_rows, 
 from latentserve.ops.kv.kernels import as_bytes, store_parts
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.runtime.dispatch import to_device
-from latentserve.ops.runtime.launch import launch
+from latentserve.ops.runtime.launch import cdiv, launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.sparse.reference import Selection
 
@@ -89,8 +89,9 @@ def _compress(
     program, column = tl.program_id(0), tl.arange(0, HEAD_DIM)[None, :]
     token = tl.load(block_ends + program - decode_tokens, program >= decode_tokens, program).to(tl.int64)
     slot, position = tl.load(slots + token), tl.load(positions + token)
-    cos, sin = end_angles(position + 1 - RATIO, frequencies, HEAD_DIM, ROPE_DIM)
-    gains = tl.load(weight + column).to(tl.float32)
+    if weight is not None:
+        cos, sin = end_angles(position + 1 - RATIO, frequencies, HEAD_DIM, ROPE_DIM)
+        gains = tl.load(weight + column).to(tl.float32)
     own, ring = inputs + token * stride, ring + slot.to(tl.int64) * capacity * INPUTS
     pdl_wait_and_launch()
     if (slot >= 0) & (program < decode_tokens):
@@ -99,7 +100,8 @@ def _compress(
     if (slot >= 0) & ((position + 1) % RATIO == 0):
         row = tl.load(cache_rows + token) // RATIO
         entry = _pool(own, ring, gate_bias, slots, token, position, stride, capacity, HEAD_DIM, RATIO, BLOCKS, ROWS)
-        entry = rotate_pairs(normalise_rows(entry, eps) * gains, cos, sin)
+        if weight is not None:
+            entry = rotate_pairs(normalise_rows(entry, eps) * gains, cos, sin)
         part = tl.zeros([1, 1], tl.int32)
         store_parts(entry, part == 0, entries, scales, fixed_scale, row, part, part, HEAD_DIM, 1, HEAD_DIM)
 
@@ -131,17 +133,44 @@ def _select_all_entries(
         tl.store(rows + first + entry, page * PER_PAGE + entry % PER_PAGE, entry < count)
 
 
+@triton.jit
+def _select_pooled_tokens(
+    entry_rows: tl.tensor,
+    entry_ranges: tl.tensor,
+    rows: tl.tensor,
+    ranges: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    cache_rows: tl.tensor,
+    RATIO: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    pdl_wait_and_launch()
+    token, places = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first, pooled = tl.load(entry_ranges + 2 * token), tl.load(entry_ranges + 2 * token + 1) * RATIO
+    count = tl.where(tl.load(slots + token) < 0, 0, pooled + (tl.load(positions + token) + 1) % RATIO)
+    own = (tl.load(cache_rows + token) // RATIO).to(tl.int32)
+    blocks = tl.where(places < pooled, tl.load(entry_rows + first + places // RATIO, places < pooled, 0), own)
+    tl.store(rows + token * WIDTH + places, blocks * RATIO + places % RATIO, places < count)
+    if tl.program_id(1) == 0:
+        tl.store(ranges + 2 * token, token * WIDTH)
+        tl.store(ranges + 2 * token + 1, count)
+
+
 def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows, batch: Batch) -> None:
     ratio, decode_tokens = pooling.ratio, batch.num_decode_tokens
     block_ends = batch.once(("block ends", ratio), lambda: _block_ends(batch, ratio))
+    weight, eps = pooling.norm or (None, 0.0)
+    frequencies, rope_dim = (pooling.rope.frequencies, rope_dim_of(pooling.rope)) if pooling.rope else (None, 0)
     launch(
         _compress,
         (decode_tokens + len(block_ends),),
-        *(inputs, ring, pooling.gate_bias, pooling.norm.weight, pooling.rope.frequencies),
+        *(inputs, ring, pooling.gate_bias, weight, frequencies),
         *(as_bytes(entries.values), entries.scales, entries.fixed_scales),
         *(batch.positions, batch.token_slots, batch.cache_rows, block_ends),
-        *(inputs.stride(0), decode_tokens, ring.shape[1], pooling.norm.eps),
-        *(pooling.head_dim, rope_dim_of(pooling.rope), ratio, pooling.blocks),
+        *(inputs.stride(0), decode_tokens, ring.shape[1], eps),
+        *(pooling.head_dim, rope_dim, ratio, pooling.blocks),
         min(POOLED_AT_ONCE, pooling.blocks * ratio),
         pdl=True,
     )
@@ -155,6 +184,18 @@ def select_all_entries(batch: Batch, ratio: int) -> Selection:
         (tokens,),
         *(*selection, batch.positions, batch.token_slots, table, tokens, table.shape[1]),
         *(ratio, per_page, LISTED_AT_ONCE),
+        pdl=True,
+    )
+    return selection
+
+
+def select_pooled_tokens(entries: Selection, batch: Batch, ratio: int, k: int) -> Selection:
+    tokens, width = len(batch.positions), (k + 1) * ratio
+    selection = Selection(entries.rows.new_empty(tokens * width), entries.rows.new_empty(tokens, 2))
+    launch(
+        _select_pooled_tokens,
+        (tokens, cdiv(width, LISTED_AT_ONCE)),
+        *(*entries, *selection, batch.positions, batch.token_slots, batch.cache_rows, ratio, width, LISTED_AT_ONCE),
         pdl=True,
     )
     return selection

@@ -23,8 +23,8 @@ class Pooling(NamedTuple):
     """
 
     gate_bias: Tensor  # [ratio, blocks * head_dim] float32, by a token's place in its block
-    norm: Norm  # of an entry
-    rope: Rope  # an entry is rotated by the first position of its own block
+    norm: Norm | None = None  # of an entry. Without one, an entry has one block and is not rotated either.
+    rope: Rope | None = None  # an entry is rotated by the first position of its own block
 
     @property
     def ratio(self) -> int:
@@ -32,7 +32,7 @@ class Pooling(NamedTuple):
 
     @property
     def head_dim(self) -> int:
-        return len(self.norm.weight)
+        return self.gate_bias.shape[1] if self.norm is None else len(self.norm.weight)
 
     @property
     def blocks(self) -> int:
@@ -51,9 +51,10 @@ def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows,
         first, last = span.start // ratio, span.end // ratio
         if first < last:
             pooled = _pool(_block_inputs(inputs, ring, span, pooling), pooling, first)
-            starts = torch.arange(first, last, device=inputs.device) * ratio
-            rotated = rotate_end(rms_norm.reference(pooled, pooling.norm), starts, pooling.rope)
-            entries.write(batch.context_rows(span, ratio)[first:], [rotated])
+            if pooling.norm is not None and pooling.rope is not None:
+                starts = torch.arange(first, last, device=inputs.device) * ratio
+                pooled = rotate_end(rms_norm.reference(pooled, pooling.norm), starts, pooling.rope)
+            entries.write(batch.context_rows(span, ratio)[first:], [pooled])
     keep_decode_rows(ring, inputs, batch)
 
 
@@ -67,6 +68,22 @@ def select_all_entries(batch: Batch, ratio: int) -> Selection:
     slots = batch.token_slots
     counts = torch.where(slots < 0, 0, (batch.positions + 1) // ratio)
     return Selection(rows.flatten(), torch.stack([slots.clamp(min=0) * most, counts], 1))
+
+
+@operation(kernel="latentserve.ops.compress.kernels:select_pooled_tokens")
+def select_pooled_tokens(entries: Selection, batch: Batch, ratio: int, k: int) -> Selection:
+    """The tokens of each token's entries, of which it has up to `k`, and then those of its unfinished block.
+
+    A page holds whole blocks, so the tokens of the entry in row r are in the rows from r * ratio on.
+    """
+    first, count = entries.ranges.long().unbind(1)
+    places = torch.arange(k + 1, device=count.device)
+    blocks = entries.rows[(first[:, None] + places).clamp(max=len(entries.rows) - 1)]
+    blocks = torch.where(places < count[:, None], blocks, batch.cache_rows[:, None] // ratio)
+    rows = blocks[..., None] * ratio + torch.arange(ratio, device=count.device)
+    counts = torch.where(batch.token_slots < 0, 0, count * ratio + (batch.positions + 1) % ratio)
+    firsts = torch.arange(len(count), device=count.device) * (k + 1) * ratio
+    return Selection(rows.flatten().int(), torch.stack([firsts, counts], 1).int())
 
 
 def _block_inputs(inputs: Tensor, ring: Tensor, span: Span, pooling: Pooling) -> Tensor:

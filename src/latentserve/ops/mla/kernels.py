@@ -62,7 +62,8 @@ def _store_and_absorb(
         kv += token * kv_stride
         latent = normalise(kv, norm_weight, eps, COLUMNS, COLUMNS)[None, :]
         if frequencies is None:
-            key = tl.load(kv + COLUMNS + tl.arange(0, ROPE_DIM)[None, :]).to(tl.float32)
+            if ROPE_DIM:
+                key = tl.load(kv + COLUMNS + tl.arange(0, ROPE_DIM)[None, :]).to(tl.float32)
         else:
             key = load_rotated(kv + COLUMNS + one, one == 0, cos, sin, ADJACENT, ROPE_DIM)
             for first in tl.static_range(0, HEADS, 32):
@@ -70,9 +71,11 @@ def _store_and_absorb(
                 rope_part = q + token * q_stride + heads * q_head_stride + NOPE
                 rotate_in_place(rope_part, heads < HEADS, cos, sin, ADJACENT, ROPE_DIM)
         ROW_DIM: tl.constexpr = COLUMNS + ROPE_DIM
+        PARTS: tl.constexpr = 2 if ROPE_DIM else 1
         real = row + one >= 0
-        store_parts(latent, real, cache, cache_scales, fixed_scales, row, one, 0, ROW_DIM, 2, COLUMNS)
-        store_parts(key, real, cache, cache_scales, fixed_scales, row, one + 1, COLUMNS, ROW_DIM, 2, ROPE_DIM)
+        store_parts(latent, real, cache, cache_scales, fixed_scales, row, one, 0, ROW_DIM, PARTS, COLUMNS)
+        if ROPE_DIM:
+            store_parts(key, real, cache, cache_scales, fixed_scales, row, one + 1, COLUMNS, ROW_DIM, PARTS, ROPE_DIM)
     else:
         BLOCKS: tl.constexpr = COLUMNS // BLOCK
         job, nope = program - tokens, tl.arange(0, NOPE_PADDED)

@@ -24,11 +24,13 @@ def store_and_absorb(
 ) -> Tensor:
     """Cache kv, [tokens, rank + rope], and rotate q, [tokens, heads, nope + rope], in place.
 
+    Unlike in the other operations here, the RoPE part may be empty.
     Returns the first `absorb` tokens' queries in the latent's space: [absorb, heads, rank].
     """
     rank = kv_up.columns
     nope = q.shape[-1] - (kv.shape[-1] - rank)
-    cache.write(batch.cache_rows, [rms_norm.reference(kv[:, :rank], norm), rotate(kv[:, rank:], batch.positions, rope)])
+    parts = rms_norm.reference(kv[:, :rank], norm), rotate(kv[:, rank:], batch.positions, rope)
+    cache.write(batch.cache_rows, [part for part in parts if part.shape[1]])
     q[..., nope:] = rotate(q[..., nope:], batch.positions, rope)
     key_up = kv_up.expand(q.dtype).view(q.shape[1], -1, rank)[:, :nope]
     return torch.einsum("thn,hnr->thr", q[:absorb, :, :nope], key_up).contiguous()
