@@ -9,6 +9,7 @@ import pytest
 from latentserve.errors import RequestError
 from latentserve.sampling_params import StructuredOutputsParams as Structured
 from latentserve.text.chat.constraints import structured_grammar
+from latentserve.text.grammar import lark
 from latentserve.text.grammar.lark import is_sentence
 from tests.text.calls import NODE, allowed, random_schema, say
 from tests.text.families import compiler, prepare, strict, tool
@@ -85,6 +86,7 @@ LOOSE = [
     ({"type": "integer", "maximum": 1e20}, "maximum", 3),
     ({"type": "number", "minimum": -1.7976931348623157e308}, "minimum", 3),
     ({"type": "integer", "minimum": 5, "maximum": 1}, "type' with 'minimum' with 'maximum", 3),
+    ({"type": "string", "minLength": 5_000_000}, "minLength", "a"),
     ({"type": "string", "maxLength": "9"}, "maxLength", "a"),
     ({"type": "string", "pattern": "^(?!x)"}, "pattern", "a"),
     ({"type": "string", "format": "path"}, "format", "a"),
@@ -208,3 +210,22 @@ def test_a_structural_tag_may_be_made_of_marker_tokens():
 def test_a_bad_structural_tag_is_refused(tag, cause):
     with pytest.raises(RequestError, match=cause):
         grammar(structural_tag=tag)
+
+
+@pytest.mark.parametrize("family", ["kimi", "glm"])
+def test_tools_that_outgrow_one_grammar_are_held_in_part(family, monkeypatch):
+    monkeypatch.setattr(lark, "MAX_GRAMMAR_CHARACTERS", 30_000)
+    tools = [tool(f"f{i}", {f"k{i}_{j}": {"enum": [i, j]} for j in range(20)}) for i in range(16)]
+    prompt = prepare(family, tools=[*tools[:-1], strict(tools[-1])], reasoning_effort="none")
+    calls = [prompt.shape.tool_format.write([(f"f{i}", {f"k{i}_0": "word"})]) for i in (0, 14, 15)]
+    message, refused = say(prompt, *compiler(family), calls)
+    assert refused == calls[::2] and [json.loads(made.arguments) for made in message.calls] == [{"k14_0": "word"}]
+    with pytest.raises(RequestError, match="'tools' is too large"):
+        prepare(family, tools=[*map(strict, tools)])
+
+
+@pytest.mark.slow
+def test_more_rules_than_llguidance_has_symbols():
+    tools = [tool(f"f{i}", {f"k{j}": dict(ABC) for j in range(4)}) for i in range(1024)]
+    prompt = prepare("kimi", tools=tools)
+    assert not say(prompt, *compiler("kimi"), [prompt.shape.tool_format.write([("f9", {"k0": {"a": 1}})])])[1]

@@ -1,6 +1,8 @@
 """From a request to the constraint that its output must follow. `grammar` enforces it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from latentserve.errors import RequestError
@@ -8,13 +10,14 @@ from latentserve.sampling_params import StructuredOutputsParams
 from latentserve.text.chat.reply import ReplyShape
 from latentserve.text.grammar.constraint import Constraint
 from latentserve.text.grammar.json_rules import JsonRules
-from latentserve.text.grammar.lark import GrammarWriter, either, quoted, regex
+from latentserve.text.grammar.lark import GrammarWriter, compiles, either, quoted, regex
 from latentserve.text.grammar.limits import MAX_REGEX_CHARACTERS, check_lark_size, check_limit
 from latentserve.text.grammar.schema import Schema
 from latentserve.text.grammar.structural_tag import StructuralTag
 from latentserve.text.grammar.values import ANY_OBJECT
 from latentserve.text.json_input import check_json, parse_json
 from latentserve.text.tokenizer.markers import END_THINK, THINK
+from latentserve.text.tools.declarations import ToolChoice
 
 
 def structured_grammar(params: StructuredOutputsParams, marker_tokens: Mapping[str, int]) -> Constraint:
@@ -25,16 +28,27 @@ def structured_grammar(params: StructuredOutputsParams, marker_tokens: Mapping[s
 
 def reply_grammar(
     shape: ReplyShape, params: StructuredOutputsParams | None, marker_tokens: Mapping[str, int]
-) -> Constraint:
-    """For a chat reply: any reasoning, then the answer."""
+) -> tuple[Constraint, ToolChoice]:
+    """For a chat reply, with the tools as it holds them: those that one grammar cannot take are held in part."""
+    if params is not None and shape.tool_choice.tools:
+        structured_grammar(params, marker_tokens)  # so that its faults are not laid on the tools
+    while looser := shape.tool_choice.loosened():
+        with suppress(RequestError):  # a strict tool's fault comes again below
+            constraint = _reply(shape, None, marker_tokens)
+            if compiles(constraint.grammar or ""):
+                return constraint if params is None else _reply(shape, params, marker_tokens), shape.tool_choice
+        shape = replace(shape, tool_choice=looser)
+    return _reply(shape, params, marker_tokens), shape.tool_choice
+
+
+def _reply(shape: ReplyShape, params: StructuredOutputsParams | None, marker_tokens: Mapping[str, int]) -> Constraint:
+    """Any reasoning, then the answer."""
     form, choice = shape.tool_format, shape.tool_choice
     writer = GrammarWriter(marker_tokens, params.source if params and not choice.tools else "tools")
     if params is None and choice.mode == "none":
         # Kept from an opener of one token, a model answers in words. Kept from the middle of one, it writes the
         # rest of the markup as content; so there it may write its call, which the parser drops.
         return writer.finish(writer.text()) if form.opener in marker_tokens else Constraint()
-    if params is not None and choice.tools:
-        structured_grammar(params, marker_tokens)  # so that its faults are not laid on the tools
     in_text = params is None and choice.mode == "auto"
     calls = form.grammar(writer, choice, in_text, spelled=in_text and not shape.quotes_markup) if choice.tools else ""
     if in_text:  # reasoning is then text like any other

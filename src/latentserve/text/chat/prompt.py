@@ -28,7 +28,7 @@ from latentserve.text.tokenizer.markers import BREAK, DSML, END_THINK, THINK
 from latentserve.text.tokenizer.stops import StopStrings
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 from latentserve.text.tools.base import ToolFormat
-from latentserve.text.tools.declarations import read_tool_choice, read_tools
+from latentserve.text.tools.declarations import ToolChoice, read_tool_choice, read_tools
 from latentserve.text.tools.formats import HERMES, TOOL_FORMATS, detect_tool_format
 
 # vLLM's names. All of them mean the same two tags.
@@ -107,7 +107,7 @@ class Chat:
         except RequestError as error:
             raise ConfigError(f"In --default-chat-template-kwargs, {error}") from None
         self._disarmer = Disarmer(tokenizer)
-        self._grammars: dict[str, Constraint] = {}  # the most recently used last
+        self._grammars: dict[str, tuple[Constraint, ToolChoice]] = {}  # the most recently used last
         self._lock = threading.Lock()
         self._forced_format = TOOL_FORMATS.get(tool_call_parser or "")
         self._forced_separator = part_separator
@@ -153,20 +153,20 @@ class Chat:
         )
         constraint = Constraint()
         if shows_tools or shape.structured:
-            constraint = self._grammar(shape, request.structured_outputs)
+            constraint, choice = self._grammar(shape, request.structured_outputs)
         token_ids = self._tokenizer.encode_chat(text, request.add_special_tokens)
-        return ChatPrompt(plain_text, token_ids, constraint, shape)
+        return ChatPrompt(plain_text, token_ids, constraint, replace(shape, tool_choice=choice))
 
-    def _grammar(self, shape: ReplyShape, params: StructuredOutputsParams | None) -> Constraint:
+    def _grammar(self, shape: ReplyShape, params: StructuredOutputsParams | None) -> tuple[Constraint, ToolChoice]:
         """An agent sends the same tools at every turn, and writing the grammar of a hundred takes 50 ms."""
         key = repr((replace(shape, earlier_calls=0), params))
-        constraint = self._grammars.get(key) or reply_grammar(shape, params, self._tokenizer.markers)
+        grammar = self._grammars.get(key) or reply_grammar(shape, params, self._tokenizer.markers)
         with self._lock:
             self._grammars.pop(key, None)
-            self._grammars[key] = constraint
+            self._grammars[key] = grammar
             if len(self._grammars) > _KEPT_GRAMMARS:
                 del self._grammars[next(iter(self._grammars))]
-        return constraint
+        return grammar
 
     def _template_dialect(self, source: str) -> _Dialect:
         form = self._forced_format or detect_tool_format(source, self._tokenizer.added)

@@ -14,6 +14,7 @@ TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _LEAST = ("minLength", "minItems", "minProperties")
 _MOST = ("maxLength", "maxItems", "maxProperties")
 _UNREACHABLE = 1 << 24  # characters or items: more than any context holds
+_MAX_LEAST = 1 << 12  # llguidance searches for a value that is long enough, and its fuel is limited
 _BEYOND_GRAMMARS = {
     *("not", "if", "uniqueItems", "contains", "propertyNames", "dependencies", "dependentRequired"),
     *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
@@ -88,6 +89,8 @@ _CHECKS: dict[str, Callable[[Any], str | None]] = {
         ("allOf", "anyOf", "oneOf"), _must("a list of schemas", lambda value: value and _is_list(value, _is_schema))
     ),
     **dict.fromkeys(BOUNDS, _must("a number", _is_number)),
-    **dict.fromkeys(_LEAST, _must("a count", lambda value: _is_count(value) and value < _UNREACHABLE)),
+    **dict.fromkeys(
+        _LEAST, _must(f"a count up to {_MAX_LEAST}", lambda value: _is_count(value) and value <= _MAX_LEAST)
+    ),
     **dict.fromkeys(_MOST, _must("a count", _is_count)),
 }

@@ -197,6 +197,14 @@ def fault_of(expression: str) -> str | None:
     return re.sub(r"^at \d+\(\d+\): ", "", brief(matcher.get_error())) if matcher.is_error() else None
 
 
+def compiles(grammar: str) -> bool:
+    """Whether a written grammar is within llguidance's limits, which only compiling shows, with any vocabulary."""
+    from llguidance import LLMatcher
+
+    with_known_tokens = re.sub(r"<\[\d+\]>", f"<[{_byte_vocabulary().eos_token}]>", grammar)
+    return not LLMatcher(_byte_vocabulary(), with_known_tokens, log_level=0, limits=parser_limits()).is_error()
+
+
 def is_sentence(grammar: str, text: str) -> bool:
     matcher = _byte_matcher(grammar)
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()

@@ -24,6 +24,12 @@ class ToolChoice:
     # A call may have an undeclared name, for the client to refuse. Held to the declared ones, it would call another.
     any_name: bool = False
 
+    def loosened(self) -> "ToolChoice | None":
+        """With any arguments for the later half of the tools that are neither strict nor free yet. None if none is."""
+        held = [name for name, schema in self.tools.items() if schema.source and not schema.strict]
+        freed = {name: replace(self.tools[name], source={}) for name in held[len(held) // 2 :]}
+        return replace(self, tools=self.tools | freed) if freed else None
+
 
 def read_tools(definitions: Any, param: str = "tools") -> Tools:
     if definitions is None:
