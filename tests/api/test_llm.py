@@ -209,6 +209,7 @@ def test_without_a_tokenizer_then_closed(folder):
     with LLM(folder, **TINY, skip_tokenizer_init=True, trust_remote_code=True, quantization=None) as bare:
         output = first(bare.generate([1, 2], SamplingParams(logprobs=0, max_tokens=1)))
         assert output.text == "" and output.logprobs[0][output.token_ids[0]].decoded_token is None
+        assert first(bare.generate([1], SamplingParams(allowed_token_ids=[7], max_tokens=2))).token_ids == [7, 7]
         for attempt in (lambda: bare.generate("a"), lambda: bare.generate([1], SamplingParams(stop="a"))):
             with pytest.raises(ValueError, match="skip_tokenizer_init"):
                 attempt()

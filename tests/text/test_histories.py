@@ -167,5 +167,5 @@ def test_kimi_k25_sees_typescript(tmp_path):
     )
     assert load_tokenizer(tmp_path).eos_id not in prompt.token_ids
     odd = [tool("f", {"x": {"oneOf": [{}]}})]
-    assert declare_tools(odd) is None
+    assert declare_tools(odd) is None and declare_tools([tool("f", **{"$defs": ["a"]})]) is None
     assert chat.prepare(ChatRequest([user("U")], odd)).text == json.dumps(odd, sort_keys=True)

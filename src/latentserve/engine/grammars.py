@@ -79,7 +79,8 @@ class Grammars:
         folder, size = Path(self._info.folder), self._info.vocab_size
         with self._lock:
             if self._made is None:
-                tokenizer = load_tokenizer(tokenizer_folder(self._options, folder))
+                bare = self._options.skip_tokenizer_init  # `allowed_token_ids` works even so
+                tokenizer = None if bare else load_tokenizer(tokenizer_folder(self._options, folder))
                 stops = [id for id in stop_ids(folder, tokenizer, self._options.hf_overrides) if id < size]
                 self._made = GrammarCompiler(tokenizer, size, stops)
             return self._made

@@ -19,7 +19,7 @@ def declare_tools(tools: list[Any]) -> str | None:
     """None if a schema has no such form. The template then shows JSON, as it does under Moonshot's own code."""
     try:
         functions = "\n".join(_Declaration(tool["function"]).text for tool in tools)
-    except (AttributeError, LookupError, TypeError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         return None
     return f"# Tools\n\n## functions\nnamespace functions {{\n{functions}\n}}\n"
 
