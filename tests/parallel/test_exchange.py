@@ -3,14 +3,18 @@
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from latentserve.ops.batch import Batch
 from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.weight import Weight
+from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
-from tests.support.ranks import Meetings, Threads
+from latentserve.parallel.place import find_place
+from tests.support.ranks import Meetings
 
 NUMBER, HIDDEN, WIDTH, CHOICES = 12, 8, 4, 3
 
@@ -29,6 +33,10 @@ def routed_tokens(count, favourites):
     return x, ids, weights
 
 
+def batch_among(peer_tokens):
+    return Batch(*[None] * 11, peer_tokens=peer_tokens)
+
+
 def on_every_rank(layout, work):
     meetings = Meetings()
     with ThreadPoolExecutor(layout.ranks) as pool:
@@ -40,20 +48,20 @@ def on_every_rank(layout, work):
     counts=st.lists(st.integers(1, 9), min_size=1, max_size=3),
     shards=st.integers(1, 2),
     favourites=st.sampled_from([CHOICES, NUMBER]),
-    fixed_sizes=st.booleans(),
+    as_in_a_graph=st.booleans(),
     chunk=st.sampled_from([4, 8192]),
 )
-def test_the_exchange_matches_experts_at_home(counts, shards, favourites, fixed_sizes, chunk):
+def test_the_exchange_matches_experts_at_home(counts, shards, favourites, as_in_a_graph, chunk):
     torch.manual_seed(sum(counts))
     layout = Layout(tensor=shards, data=len(counts), expert=True)
     gate_up, down = torch.randn(NUMBER, 2 * WIDTH, HIDDEN), torch.randn(NUMBER, HIDDEN, WIDTH)
-    steps = [routed_tokens(counts[0] if fixed_sizes else count, favourites) for count in counts]
+    steps = [routed_tokens(counts[0] if as_in_a_graph else count, favourites) for count in counts]
 
     def work(place, rank):
         x, ids, weights = steps[layout.position(rank).replica]
-        place.experts.fixed_sizes = fixed_sizes
         own = experts_of(gate_up, down, place.experts.owned(NUMBER))
-        return place.tensor.all_reduce(place.experts.run(x, ids, weights, own, None if place.tensor.rank else x))
+        residual, batch = None if place.tensor.rank else x, batch_among([] if as_in_a_graph else counts)
+        return place.tensor.all_reduce(place.experts.run(x, ids, weights, own, residual, batch))
 
     with mock.patch("latentserve.parallel.experts.CHUNK_ROWS", chunk):
         results = on_every_rank(layout, work)
@@ -63,15 +71,16 @@ def test_the_exchange_matches_experts_at_home(counts, shards, favourites, fixed_
         torch.testing.assert_close(result, wanted, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
-def test_outside_a_graph_a_token_goes_once_to_each_owner_and_to_no_other():
-    ids = torch.tensor([[0, 1, 2], [0, 4, 5], [-1, -1, -1]], dtype=torch.int32)
-    own = experts_of(torch.randn(4, 2 * WIDTH, HIDDEN), torch.randn(4, HIDDEN, WIDTH), range(4))
-
-    def work(place, rank):
-        place.experts.fixed_sizes = False
-        place.experts.run(torch.randn(3, HIDDEN), ids, torch.rand(3, CHOICES), own, None)
-
-    with mock.patch.object(Threads, "all_to_all", autospec=True, side_effect=Threads.all_to_all) as calls:
-        on_every_rank(Layout(data=3, expert=True), work)
-    dispatches = [call.args[2] for call in calls.call_args_list if call.args[1].dtype == torch.uint8]
-    assert dispatches == [[2, 1, 0]] * 3
+@pytest.mark.parametrize(("counts", "chunks"), [([9, 1, 1], [8, 3]), ([7, 1, 1], [6, 3]), ([1, 1, 1], [3])])
+def test_the_host_reads_no_tensor_and_no_chunk_is_smaller_than_start_up_compiled_for(counts, chunks, monkeypatch):
+    """Tensors on the meta device have no values, so any wait for one would raise."""
+    seen = []
+    monkeypatch.setattr("latentserve.parallel.experts.CHUNK_ROWS", 8)
+    monkeypatch.setattr("latentserve.parallel.experts.run_experts", lambda x, *_: seen.append(len(x)) or x)
+    monkeypatch.setattr(Group, "all_to_all", lambda _, x, sent, received: x.new_empty(sum(received), x.shape[1]))
+    with torch.device("meta"):
+        own = experts_of(torch.empty(4, 2 * WIDTH, HIDDEN), torch.empty(4, HIDDEN, WIDTH), range(4))
+        x, weights = torch.empty(counts[0], HIDDEN), torch.empty(counts[0], CHOICES)
+    ranks = find_place(Layout(data=3, expert=True), 0).experts
+    assert ranks.run(x, weights.int(), weights, own, None, batch_among(counts)).shape == x.shape
+    assert seen == chunks

@@ -41,7 +41,7 @@ def assert_close_to_transformers(checkpoint, llm):
 
 def test_every_collective_is_captured_and_replayed(nccl):
     def chain(x):
-        return nccl.all_to_all(nccl.broadcast(nccl.gather_columns(nccl.all_reduce(x + 1)) * 2)) + 3
+        return nccl.all_to_all(nccl.broadcast(nccl.gather_columns(nccl.gather_rows(nccl.all_reduce(x + 1))) * 2)) + 3
 
     x, graph = torch.zeros(4, 256, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
     chain(x)
@@ -60,6 +60,8 @@ def test_an_engine_decodes_in_graphs_that_hold_its_collectives(checkpoint, nccl,
     monkeypatch.setattr("latentserve.engine.core.LocalExecutor", partial(LocalExecutor, place=place))
     with checkpoint.llm(**ON_GPU) as llm:
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: pytest.fail(hook["repr"]))
+        monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: pytest.fail("a prompt ran outside the graphs"))
+        llm._core._exchanges_tokens = True  # plans then carry the token counts, as they do with several replicas
         assert_close_to_transformers(checkpoint, llm)
         monkeypatch.setattr(dist, "all_to_all_single", lambda *_, **__: pytest.fail("a step ran outside the graphs"))
         (result,) = generate(llm, [[5, 6, 7]], 20)

@@ -2,14 +2,15 @@
 
 import random
 import re
-import threading
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn import functional
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
-from latentserve.parallel.experts import ExpertRanks
 from latentserve.protocol.request import CoreRequest
 from latentserve.runner.startup import warmup
 from latentserve.runner.startup.start import _Startup
@@ -169,7 +170,7 @@ def test_replicas_are_told_to_choose_the_same_graph():
         run(llm, [[1] * 17, [2] * 3, [3] * 2], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (3, 1, 2)])
         plans = [sent.plans(rank) for rank in range(2)]
     assert [[plan.tokens for plan in own] for own in plans] == [[19, 2, 1], [3, 0, 0]]
-    assert [[plan.peer_tokens for plan in own] for own in plans] == [[19, 2, 1]] * 2
+    assert [[plan.peer_tokens for plan in own] for own in plans] == [[[19, 3], [2, 0], [1, 0]]] * 2
     assert [[plan.peer_has_prefill for plan in own] for own in plans] == [[True, False, False]] * 2
 
 
@@ -184,34 +185,42 @@ def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):
     assert not any(masks[:4]) and masks[4] == masks[5] != [] and masks[6] == masks[7] != []
 
 
-def test_ranks_stay_in_step_through_the_rehearsal_and_in_graphs(monkeypatch):
+def replay_piecewise(runner, size, replayed, batch):
+    """Like a piecewise graph: the pieces see only padded ids and slots, and the gaps only the real rows."""
+    tokens = len(batch.token_ids)
+    pad = partial(functional.pad, pad=(0, size - tokens))
+    padded = replace(
+        batch, token_ids=pad(batch.token_ids), token_slots=pad(batch.token_slots, value=-1), peer_tokens=()
+    )
+    padded.leave_gap = lambda work, rows: work(batch, *(each[:tokens] for each in rows))
+    replayed.append(size)
+    return runner.decoder.forward(padded, runner.cache)[:tokens]
+
+
+@pytest.mark.parametrize(("kind", "split"), [("latent", PIPELINE), ("compressed", TENSOR)])
+def test_ranks_stay_in_step_through_the_warm_up_and_in_graphs(kind, split, monkeypatch):
     """On stand-ins for graphs, which keep the fixed sizes and the padding of real ones."""
-    here, replayed = threading.local(), []
+    replayed = []
 
     def capture(shapes, forward, device):
-        def fixed(packed, shape):
-            here.in_graph = True
-            replayed.append(shape.tokens)
-            hidden, here.in_graph = forward(packed, shape), False
-            return hidden
-
-        return pretend_to_capture(shapes, fixed, device)
+        return pretend_to_capture(shapes, lambda *args: replayed.append(args[1].tokens) or forward(*args), device)
 
     def new_runner(startup, capacity, length):
         trial, runner = real(startup, capacity, 32), real(startup, capacity, length)
-        here.in_graph = True
         warmup.warm_up(trial, warmup.heaviest(trial, 20))
         runner.capture_graphs(runner.graph_shapes(4))
+        for size in (32, 64):
+            runner.piecewise_graphs[size] = SimpleNamespace(replay=partial(replay_piecewise, runner, size, replayed))
+        startup.place.gather([])
         replayed.clear()
         return runner
 
-    expected("latent")  # before anything is patched
+    expected(kind)  # before anything is patched
     real = _Startup._new_runner
     monkeypatch.setattr(_Startup, "_new_runner", new_runner)
-    monkeypatch.setattr(ExpertRanks, "fixed_sizes", property(lambda _: here.in_graph, lambda *_: None), raising=False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     for module in ("runner", "drafter"):
         monkeypatch.setattr(f"latentserve.runner.{module}.capture", capture)
     wanted = {"method": "mtp", "num_speculative_tokens": 2}
-    assert_like_one_device("latent", speculative_config=wanted, **PIPELINE | DATA | EXPERT)
-    assert {1, 4} <= set(replayed)
+    assert_like_one_device(kind, speculative_config=wanted, **split | DATA | EXPERT)
+    assert {4, 32} <= set(replayed)

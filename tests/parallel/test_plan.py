@@ -105,8 +105,6 @@ def test_the_forecast_counts_the_weights_that_load_and_the_bytes_that_are_sent(o
     counting("gather_columns", lambda group: group.size - 1)
     counting("broadcast", lambda group: group.rank == 0)
     counting("all_to_all", lambda group: (group.size - 1) / group.size)
-    as_in_a_graph = property(lambda _: True, lambda *_: None)
-    monkeypatch.setattr("latentserve.parallel.experts.ExpertRanks.fixed_sizes", as_in_a_graph, raising=False)
     engine = EngineOptions(stored_model("compressed"), **options)
     layout = Layout.of(engine)
     with threaded_llm("compressed", **options) as llm:

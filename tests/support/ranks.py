@@ -101,6 +101,11 @@ class Threads(Group):
     def all_reduce(self, x):
         return x.copy_(torch.stack(self._swap(x.clone())).sum(0))
 
+    def gather_rows(self, x):
+        parts = self._swap(x.clone())
+        assert all(part.shape == x.shape for part in parts)
+        return torch.cat(parts)
+
     def gather_columns(self, x):
         return torch.cat(self._swap(x.clone()), 1)
 

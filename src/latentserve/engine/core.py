@@ -114,11 +114,11 @@ class EngineCore:
         near[0].scheduler.add(request)
 
     def _forward(self, steps: dict[Replica, Step | None]) -> None:
-        if self._exchanges_tokens and (plans := [step.plan for step in steps.values() if step]):
+        if self._exchanges_tokens and any(steps.values()):
             # Even an idle replica runs, for the others' tokens need its experts. All must choose the same graph.
-            tokens, prefill = max(plan.tokens for plan in plans), any(plan.has_prefill for plan in plans)
-            for replica, step in steps.items():
-                plan = step.plan if step else Plan([])
+            plans = [step.plan if step else Plan([]) for step in steps.values()]
+            tokens, prefill = [plan.tokens for plan in plans], any(plan.has_prefill for plan in plans)
+            for replica, plan in zip(steps, plans, strict=True):
                 replica.executor.forward(replace(plan, peer_tokens=tokens, peer_has_prefill=prefill))
         else:
             for replica, step in steps.items():

@@ -40,8 +40,7 @@ class MoE(Block):
         self.router = builder.loader.matrix([builder.part("gate", config.routed, config.hidden)], quantisable=False)
         self.bias = builder.tensor(config.bias_name, (config.routed,), constant(0)) if config.bias_name else None
 
-        ranks = builder.expert_ranks
-        self._run_experts = ranks.run if ranks else run_experts
+        self._ranks = ranks = builder.expert_ranks
         owned, home = (ranks.owned(config.routed), builder.unsplit()) if ranks else (range(config.routed), builder)
         parts = [_expert_parts(home / "experts" / e, config, config.routed_names) for e in owned]
         within = builder / "shared_experts"
@@ -54,7 +53,7 @@ class MoE(Block):
             self.shared = MLP(within, config.hidden, size, None, config.shared_names, config.limit)
         gate_up = builder.loader.matrix([part for gate, up, _ in parts for part in (gate, up)])
         down = builder.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN)
-        self.experts = Experts(gate_up, down, config.limit, shared=self.joined)
+        self.experts = Experts(gate_up, down, config.limit, shared=self.joined, ranks=config.routed // len(owned))
 
         builder.moe_layers.append(builder.prefix)
         self.counter = None
@@ -73,7 +72,9 @@ class MoE(Block):
             self.counter.index_add_(0, routed.clamp(min=0), (routed >= 0).long())
         if self.shared is not None:
             residual = self.shared(normed, batch, cache, residual)
-        return self._run_experts(normed, ids, weights, self.experts, residual)
+        if self._ranks:
+            return self._ranks.run(normed, ids, weights, self.experts, residual, batch)
+        return run_experts(normed, ids, weights, self.experts, residual)
 
 
 def _expert_parts(

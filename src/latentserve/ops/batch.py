@@ -53,6 +53,7 @@ class Batch:
     prefill_spans: list[Span]
     max_context: int  # no span ends past this; in a graph it is `max_model_len`
     cuts: Sequence[Cut] = ()  # at most one in a span
+    peer_tokens: Sequence[int] = ()  # of each replica that exchanges tokens; if empty, all have as many as this one
     leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
     selection: tuple[Tensor, Tensor] | None = None  # the latest indexer's `Selection`, set within `by_span`
     _memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -64,7 +65,7 @@ class Batch:
         return self._memo[key]
 
     def by_span(self, work: SpanWork, *rows: Tensor) -> None:
-        """Call `work(batch, *rows)`: the part of a block that depends on positions, spans or the KV cache.
+        """Call `work(batch, *rows)`: the part of a block that depends on positions, spans, the KV cache or peers.
 
         Piecewise graphs leave a gap for it. Its inputs and its output are among `rows`, each [tokens, ...].
         """

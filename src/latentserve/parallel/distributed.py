@@ -37,10 +37,13 @@ class Processes(Group):
         dist.all_reduce(x, group=self._handle)
         return x
 
-    def gather_columns(self, x: Tensor) -> Tensor:
+    def gather_rows(self, x: Tensor) -> Tensor:
         stacked = x.new_empty(self.size * len(x), x.shape[1])
         _all_gather(stacked, x.contiguous(), group=self._handle)
-        return stacked.view(self.size, *x.shape).transpose(0, 1).flatten(1).contiguous()
+        return stacked
+
+    def gather_columns(self, x: Tensor) -> Tensor:
+        return self.gather_rows(x).view(self.size, *x.shape).transpose(0, 1).flatten(1).contiguous()
 
     def broadcast(self, x: Tensor) -> Tensor:
         x = x.contiguous()

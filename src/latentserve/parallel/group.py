@@ -25,6 +25,10 @@ class Group:
         """The sum over the ranks, the same on each. It may overwrite x."""
         return x
 
+    def gather_rows(self, x: Tensor) -> Tensor:
+        """Every rank's [rows, columns], one below the other."""
+        return x
+
     def gather_columns(self, x: Tensor) -> Tensor:
         """Every rank's [rows, columns], side by side."""
         return x

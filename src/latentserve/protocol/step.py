@@ -100,8 +100,8 @@ class Plan:
     work: list[Work]
     admissions: list[Admission] = field(default_factory=list)
     orders: CacheOrders = field(default_factory=CacheOrders)
-    # Replicas that exchange tokens run their collectives together, so all must replay the same CUDA graph, or none.
-    peer_tokens: int = 0  # the most tokens that any of them has in this step
+    # Replicas that exchange tokens run their collectives together, so all replay the same decode graph, or none.
+    peer_tokens: list[int] = field(default_factory=list)  # how many each of them has in this step
     peer_has_prefill: bool = False  # whether any of them has a prefill span, which no decode graph can run
 
     @property

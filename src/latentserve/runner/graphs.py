@@ -60,9 +60,9 @@ class LoadedStep(NamedTuple):
         return SampleRows(owners, index, slots, positions, token_ids, runs)
 
 
-def load(inputs: StepInputs, graphs: list[Graph], device: torch.device, least_tokens: int = 0) -> LoadedStep:
-    """Into the smallest graph that fits, if there is one."""
-    tokens = max(inputs.shape.tokens, least_tokens)
+def load(inputs: StepInputs, graphs: list[Graph], device: torch.device) -> LoadedStep:
+    """Into the smallest graph that fits it and its peers, if there is one."""
+    tokens = max(inputs.peer_tokens, default=inputs.shape.tokens)
     graph = None if inputs.prefill_spans else next((each for each in graphs if each.shape.tokens >= tokens), None)
     if graph is None:
         shape = inputs.shape if inputs.spans else Shape(1, 1)  # an idle replica still serves the others' experts

@@ -46,13 +46,15 @@ class Outline(NamedTuple):
     max_context: int
     prefill_spans: Sequence[Span] = ()
     cuts: Sequence[Cut] = ()
+    peer_tokens: Sequence[int] = ()
 
 
 class StepInputs:
     """Lays a step's work out in rows, decode spans first."""
 
-    def __init__(self, work: list[Work], cuts: Sequence[Cut] = ()) -> None:
+    def __init__(self, work: list[Work], cuts: Sequence[Cut] = (), peer_tokens: Sequence[int] = ()) -> None:
         self._cuts = cuts
+        self.peer_tokens = [max(count, 1) for count in peer_tokens]  # an idle replica runs a token of padding
         self.work = sorted(work, key=lambda each: len(each.token_ids) > DECODE_SPAN)
         self.sampled_work = [each for each in self.work if each.samples]
         self.spans: list[Span] = []
@@ -65,7 +67,8 @@ class StepInputs:
 
     @property
     def outline(self) -> Outline:
-        return Outline(max((span.end for span in self.spans), default=1), self.prefill_spans, self._cuts)
+        max_context = max((span.end for span in self.spans), default=1)
+        return Outline(max_context, self.prefill_spans, self._cuts, self.peer_tokens)
 
     def pack(self, shape: Shape) -> np.ndarray:
         sections = shape.sections()
@@ -103,4 +106,5 @@ def unpack(
         prefill_spans=prefill_spans,
         max_context=outline.max_context,
         cuts=outline.cuts,
+        peer_tokens=outline.peer_tokens,
     )

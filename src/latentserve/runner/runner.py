@@ -96,7 +96,7 @@ class Runner:
         with self._computing():
             self._prepare(plan)
             graphs = [] if plan.peer_has_prefill else self.graphs
-            step = load(StepInputs(plan.work, plan.orders.cuts), graphs, self.device, plan.peer_tokens)
+            step = load(StepInputs(plan.work, plan.orders.cuts, plan.peer_tokens), graphs, self.device)
             if self.frontier:
                 step.resume(self.frontier, lookahead=0)
             hidden = self._run(step)

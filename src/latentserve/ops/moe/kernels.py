@@ -142,7 +142,7 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
         )
         return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile)
     assignment, parts = assign(ids, experts.number), x.new_empty(tokens, choices, x.shape[1])
-    load = power_of_two(tokens) * choices / experts.number
+    load = power_of_two(tokens) * choices / (experts.number * experts.ranks)
     down_tiles = tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down
     tile = tiles.pick(tiles.pick(down_tiles, intermediate), load)
     matmul(_inner(x, choices, experts, assignment, load), experts.down, parts, tile, assignment=assignment)

@@ -73,6 +73,7 @@ class Experts(NamedTuple):
     down: Weight  # [number * hidden, intermediate]
     limit: float | None = None  # see `swiglu`
     shared: int = 0  # a hint for prefetching: each token's last choices are this many last experts
+    ranks: int = 1  # a hint for the tiles: the choices spread over this many ranks, and those of the others are -1
 
     @property
     def number(self) -> int:

@@ -74,11 +74,7 @@ class _Startup:
         runner = self._new_runner(capacity, memory.fit_length(self.max_length, capacity, self.options))
         if self.kernels and self.place.can_capture and not self.options.enforce_eager:
             runner.capture_graphs(runner.graph_shapes(self.token_budget))
-            # Replicas that exchange tokens would all have to pad to the longest prompt among them.
-            if not (self.place.experts and self.place.experts.exchanges_tokens):
-                runner.capture_piecewise_graphs(self.token_budget)
-        if self.place.experts:
-            self.place.experts.fixed_sizes = False  # the graphs keep theirs
+            runner.capture_piecewise_graphs(self.token_budget)
         counters = self.model.builder.expert_counters
         for counter in counters.values():
             counter.zero_()
