@@ -12,6 +12,7 @@ class Sequence:
         self.group = request.share
         self.next_try = 0  # the step from which it may try again to pass those ahead of it in the queue
         self.tokens = list(request.prompt)
+        self.max_length = len(request.prompt) + request.max_tokens
         self.keys = PrefixKeys(self.tokens, page_size, request.cache_salt, lookahead)
         self.lease: Lease | None = None
         self.computed = 0  # tokens that planned steps, finished or not, put in the cache
@@ -32,10 +33,6 @@ class Sequence:
     @property
     def seniority(self) -> tuple[int, int]:
         return self.request.priority, self.arrival
-
-    @property
-    def max_length(self) -> int:
-        return len(self.request.prompt) + self.request.max_tokens
 
     @property
     def needs_prompt_logprobs(self) -> bool:

@@ -109,10 +109,10 @@ class KVCacheManager:
     def reserve(self, lease: Lease, length: int) -> bool:
         """Hold pages for `length` tokens, if there are enough."""
         missing = self._pages_for(length) - len(lease.pages)
-        if missing > self._pages.free:
+        if missing > 0 and missing > self._pages.free:
             return False
         self._working.add(lease.slot)
-        for _ in range(missing):
+        while len(lease.pages) * self.page_size < length:
             self._append(lease, self._pages.allocate())
             if lease.promised:
                 lease.promised -= 1
@@ -121,7 +121,8 @@ class KVCacheManager:
 
     def commit(self, lease: Lease, length: int) -> None:
         """The planned steps compute `length` tokens. Call this once nothing more joins the step being planned."""
-        if not self._prefix_caching:
+        fills_page = length >= (lease.published + 1) * self.page_size  # a decode seldom does
+        if not (self._prefix_caching and (fills_page or lease.snapshot_stops)):
             return
         for index in self._unpublished(lease, length):
             self._pages.publish(lease.pages[index], key := lease.keys[index])
