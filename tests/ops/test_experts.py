@@ -67,3 +67,14 @@ def test_run_experts(tokens):
     got = run_experts.kernel(x, ids, weights, experts, residual)
     assert_close(got, run_experts.reference(x, ids, weights, experts, residual))
     assert torch.equal(got, run_experts.kernel(x, ids, weights, experts, residual)), "a run repeats bit for bit"
+
+
+def test_a_rank_takes_the_tiles_of_its_share_of_the_choices(monkeypatch):
+    def tiles(tokens, ranks):
+        seen, ids = [], torch.full((tokens, 2), -1, dtype=torch.int32, device=DEVICE)
+        monkeypatch.setattr("latentserve.ops.moe.kernels.matmul", lambda x, w, out, tile, **_: seen.append(tile))
+        experts = Experts(random_weight(4 * 32, 16), random_weight(4 * 16, 16), ranks=ranks)
+        run_experts.kernel(rand(tokens, 16), ids, rand(tokens, 2, dtype=torch.float32), experts)
+        return seen
+
+    assert tiles(32, ranks=8) == tiles(4, ranks=1) != tiles(32, ranks=1)
