@@ -34,6 +34,8 @@ VOCABULARIES = {
     "deepseek-v4-flash": ["deepseek-v4"],
     "kimi-k2.5": ["kimi-k2", "kimi-k2.5"],
 }
+# No copy of these models' vocabularies is at hand. GLM-5.2's stands in, since it has the markers of their replies.
+STAND_INS = {"newer/glm-5.3": "glm-5.2", "newer/ling-3.0-tiny": "glm-5.2"}
 Case = tuple[str, ChatRequest, str]  # its name, the request and the expected prompt
 TALK = [{"role": role, "content": f"From the {role}. "} for role in ("system", "user", "assistant", "user")]
 
@@ -127,8 +129,10 @@ def faults(model: Path, vocabularies: list[Path], folder: Path) -> Iterator[str 
 def main(models: Path, vocabularies: Path) -> int:
     results = []
     names = {path.name for path in [*models.iterdir(), *vocabularies.iterdir()] if path.is_dir()} - {"deepseek-v4"}
-    for name in sorted(names):
+    for name in sorted(names | STAND_INS.keys()):
         own = [vocabularies / each for each in VOCABULARIES.get(name, [name]) if (vocabularies / each).is_dir()]
+        if name in STAND_INS:
+            own = [vocabularies / STAND_INS[name], models / name]
         with tempfile.TemporaryDirectory() as folder:
             for fault in faults(models / name, own, Path(folder)):
                 results.append(fault is None)

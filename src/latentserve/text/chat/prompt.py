@@ -32,7 +32,7 @@ from latentserve.text.tools.declarations import ToolChoice, read_tool_choice, re
 from latentserve.text.tools.formats import HERMES, TOOL_FORMATS, detect_tool_format
 
 # vLLM's names. All of them mean the same two tags.
-REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "qwen3")
+REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "ling3", "qwen3")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
 _KEEP_REASONING = {"clear_thinking": False, "drop_thinking": False, "preserve_thinking": True}  # GLM, DeepSeek, Kimi

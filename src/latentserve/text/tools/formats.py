@@ -5,7 +5,7 @@ from typing import Any
 
 from latentserve.text.tokenizer.markers import DSML
 from latentserve.text.tools.base import JsonFormat, ToolFormat
-from latentserve.text.tools.tagged import DsmlFormat, GlmFormat
+from latentserve.text.tools.tagged import DsmlFormat, GlmFormat, LingFormat
 
 
 def _dsml(section: str, other: str) -> DsmlFormat:
@@ -62,6 +62,7 @@ GLM = GlmFormat(
     value_end="</arg_value>",
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
+LING = LingFormat(**vars(GLM) | {"between": "\n", "after_name": "\n", "after_value": "\n"})
 # Also for the models that have no format of their own.
 HERMES = JsonFormat(
     between="\n",
@@ -81,6 +82,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "glm47": GLM,
     "hermes": HERMES,
     "kimi_k2": KIMI,
+    "ling3": LING,
 }
 
 
@@ -93,6 +95,7 @@ def detect_tool_format(template: str, vocabulary: Mapping[str, int]) -> ToolForm
         f"{DSML}tool_calls": DEEPSEEK_V4,
         DEEPSEEK_V3.opener: DEEPSEEK_V3,
         KIMI.opener: KIMI,
+        "<role>OBSERVATION</role>": LING,
         GLM.key_begin: GLM,
         HERMES.opener: HERMES,
     }

@@ -83,7 +83,10 @@ class TaggedFormat(ToolFormat):
         if others := self._written_as_json(values):
             value = f"{rules.value(others)} {writer.literal(self.value_end)}"
             options.append(f"{writer.literal(self._value_begin(False))} {value}")
-        return writer.rule(f"{either(options)} {writer.literal(self.after_value)}")
+        return writer.rule(f"{either(options)} {self._after_value(writer)}")
+
+    def _after_value(self, writer: GrammarWriter) -> str:
+        return writer.literal(self.after_value)
 
     def _raw(self, writer: GrammarWriter, schema: Schema, string: String, values: Values) -> str:
         """With its closing tag."""
@@ -194,6 +197,19 @@ class GlmFormat(TaggedFormat):
             sink(text if any(_fits(text, values) for values in others) else to_json(text))
         else:
             yield from self._read_raw(reader, sink)
+
+
+class LingFormat(GlmFormat):
+    """GLM's tags with line breaks. Its instructions show one after every value, and its history only after the last."""
+
+    def _name(self, header: str) -> str:
+        return header.strip()
+
+    def _value_begin(self, is_string: bool) -> str:
+        return "\n<arg_value>"
+
+    def _after_value(self, writer: GrammarWriter) -> str:
+        return writer.optional(self.after_value)
 
 
 def _values_of(owner: Object, key: str) -> list[Values]:
