@@ -1,6 +1,7 @@
 """Each family's wire format for tool calls, described once for writing, constraining and reading it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from latentserve.text.tokenizer.markers import DSML
@@ -62,7 +63,7 @@ GLM = GlmFormat(
     value_end="</arg_value>",
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
-LING = LingFormat(**vars(GLM) | {"between": "\n", "after_name": "\n", "after_value": "\n"})
+LING = replace(LingFormat(**vars(GLM)), between="\n", after_name="\n", after_value="\n")
 # Also for the models that have no format of their own.
 HERMES = JsonFormat(
     between="\n",
