@@ -11,6 +11,8 @@ from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout
+from latentserve.runner.startup.planner import forecast
 from tests.models.test_deepseek_v32 import GLM5, TOP_K, all_errors
 from tests.support.checkpoints import generate, random_prompts, write_checkpoint
 from tests.support.ranks import ranks_as_threads
@@ -65,6 +67,12 @@ def test_graphs_stay_near_transformers(checkpoint):
 )
 def test_every_spelling_of_the_shared_layers(keys):
     assert read_architecture(RawConfig(GLM5 | {"num_hidden_layers": 8} | keys)).shared_layers == {3, 4, 5, 7}
+
+
+def test_the_plan_counts_a_selection_that_crosses_stages(checkpoint):
+    source = ModelSource(EngineOptions(str(checkpoint.folder)))
+    sent = forecast(source, Layout(pipeline=3), 8 << 30, torch.float32).exchanged_bytes
+    assert sent == 2 * 4 * CONFIG["hidden_size"] + 4 * (TOP_K + 2)
 
 
 def test_shared_layers_keep_no_indexer_keys(tmp_path):

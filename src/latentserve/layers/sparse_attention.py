@@ -96,6 +96,10 @@ class SelectionRelay:
 
     top_k: int
 
+    @property
+    def token_bytes(self) -> int:
+        return 4 * (self.top_k + 2)
+
     def send(self, link: Group, batch: Batch) -> None:
         def copy_out(batch: Batch, rows: Tensor, ranges: Tensor) -> None:
             if batch.selection is not None:  # a step of short contexts has none, and the receiver reads none

@@ -59,6 +59,9 @@ class Predictor(Protocol):
 class Relay(Protocol):
     """Passes from one stage to the next what layers leave in the batch for later ones. It goes before the stream."""
 
+    @property
+    def token_bytes(self) -> int: ...
+
     def send(self, link: Group, batch: Batch) -> None: ...
 
     def receive(self, link: Group, batch: Batch) -> None: ...

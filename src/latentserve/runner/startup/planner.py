@@ -72,5 +72,7 @@ def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtyp
     shape, stream_dtype = source.architecture.stream(dtype)
     within_stages = (2 * sizes.layers + 1) * 2 * others * row + others * sizes.vocab * 4
     between_stages = (layout.pipeline - 1) * layout.tensor * math.prod(shape) * stream_dtype.itemsize
+    relays = (source.architecture.relay(stage.builder.stage.layers(sizes.layers).start) for stage in stages[1:])
+    between_stages += layout.tensor * sum(relay.token_bytes for relay in relays if relay)
     to_experts = sum(len(stage.builder.moe_layers) for stage in stages) * layout.tensor * (layout.data - 1) * 2 * row
     return within_stages + between_stages + to_experts * layout.exchanges_tokens
