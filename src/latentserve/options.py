@@ -8,11 +8,12 @@ from latentserve.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_FOUR_BIT_METHODS = ("modelopt", "modelopt_fp4", "awq", "awq_marlin", "gptq", "gptq_marlin", "auto-round")
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "load_format": ("auto", "safetensors", "dummy"),
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "bfloat16", "float32", "float"),
-    "quantization": (None, "fp8", "compressed-tensors"),
+    "quantization": (None, "fp8", "compressed-tensors", *_FOUR_BIT_METHODS),
     "kv_cache_dtype": ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla", "int8"),
     "scheduling_policy": ("fcfs", "priority"),
 }

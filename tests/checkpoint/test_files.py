@@ -82,10 +82,10 @@ def test_all_files_come_from_one_commit(hub):
 @pytest.mark.parametrize(
     ("declared", "name", "content", "words"),
     [
-        (None, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        (None, "hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}, "hf_quant_config.json: .*AWQ"),
         (FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "MIXED_PRECISION"}}, "MIXED_PRECISION"),
-        (FP8, "hf_quant_config.json", {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, "NVFP4"),
-        (FP8 | {"moe_quant_algo": "NVFP4"}, "other.json", {}, "moe_quant_algo is 'NVFP4'"),
+        (FP8, "hf_quant_config.json", {"quant_method": "fp8", "moe_quant_algo": "MXFP8"}, "MXFP8"),
+        (FP8 | {"moe_quant_algo": "MXFP8"}, "other.json", {}, "moe_quant_algo is 'MXFP8'"),
         (None, "quantize_config.json", {"bits": 4, "group_size": 128}, "quantize_config.json"),
         (None, "quant_config.json", {"w_bit": 4}, "quant_config.json"),
     ],

@@ -163,4 +163,4 @@ def test_what_is_not_quantisable_stays_plain():
 
 def test_formats_import_without_triton():
     code = "import sys; sys.modules['triton'] = None; from latentserve.checkpoint.formats import *;"
-    subprocess.run([sys.executable, "-c", code + "assert len(set(map(find_format, format_names()))) == 4"], check=True)
+    subprocess.run([sys.executable, "-c", code + "assert len(set(map(find_format, format_names()))) == 6"], check=True)

@@ -11,6 +11,7 @@ from latentserve.errors import ConfigError
 from latentserve.models.source import ModelSource
 from latentserve.ops.weight import Quantised
 from latentserve.options import EngineOptions
+from tests.support import four_bit_files as four_bit
 from tests.support.checkpoints import Checkpoint, errors, generate, random_prompts, write_checkpoint
 from tests.support.families import FAMILIES
 from tests.support.quantised_files import (
@@ -25,6 +26,8 @@ from tests.support.quantised_files import (
 CHANNELS, TOKENS = {"num_bits": 8, "strategy": "channel"}, {"num_bits": 8, "strategy": "token", "dynamic": True}
 TENSOR, FLOAT = {"num_bits": 8, "strategy": "tensor"}, {"type": "float"}
 GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
+MXFP4 = GROUPS | FLOAT | {"scale_dtype": torch.uint8}
+NVFP4 = GROUPS | FLOAT | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
 ALL_BUT_EXPERTS = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
 # name: the scheme, the modules that it leaves alone, and how the experts' inputs are then rounded
 SCHEMES = {
@@ -35,13 +38,24 @@ SCHEMES = {
     "int4-channels": ({"weights": CHANNELS | {"num_bits": 4}}, ["re:.*kv_a_proj"], "plain"),
     "fp8-channels": ({"weights": CHANNELS | FLOAT, "input_activations": TOKENS | FLOAT}, ["lm_head"], "dynamic"),
     "fp8-blocks": ({"weights": FLOAT | {"strategy": "block", "block_structure": [128, 128]}}, ["lm_head"], "plain"),
+    "int4-zero-points": ({"weights": GROUPS | {"symmetric": False}}, ["lm_head"], "plain"),
+    "mxfp4": ({"weights": MXFP4}, ALL_BUT_EXPERTS, "plain"),
+    "nvfp4": ({"weights": NVFP4, "input_activations": NVFP4 | {"dynamic": "local"}}, ["lm_head"], "plain"),
+}
+PACKED = {
+    "modelopt": (four_bit.modelopt, four_bit.MODELOPT_FILE),
+    "awq": (four_bit.awq, four_bit.AWQ),
+    "gptq": (four_bit.gptq, four_bit.GPTQ),
+    "by-modelopt": (four_bit.by_modelopt, four_bit.MODELOPT),
+    "by-autoawq": (four_bit.by_autoawq, four_bit.AWQ),
+    "by-auto-round": (four_bit.by_auto_round, four_bit.AUTO_ROUND | {"sym": False}),
 }
 DOWN = "model.layers.1.mlp.experts.3.down_proj"
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    sizes = {"hidden_size": 192, "intermediate_size": 160, "moe_intermediate_size": 64, "n_shared_experts": 2}
+    sizes = {"hidden_size": 192, "intermediate_size": 320, "moe_intermediate_size": 64, "n_shared_experts": 2}
     return write_checkpoint(tmp_path_factory.mktemp("plain"), FAMILIES["kimi-k2"] | sizes)
 
 
@@ -58,10 +72,12 @@ def files(plain, tmp_path_factory):
     def of(name):
         if name not in written:
             folder = tmp_path_factory.mktemp(name)
-            compressed = name in SCHEMES
-            written[name] = (
-                write_compressed(plain, folder, *SCHEMES[name][:2]) if compressed else write_fp8(plain, folder)
-            )
+            if name in SCHEMES:
+                written[name] = write_compressed(plain, folder, *SCHEMES[name][:2])
+            elif name in PACKED:
+                written[name] = four_bit.write_packed(plain, folder, *PACKED[name])
+            else:
+                written[name] = write_fp8(plain, folder)
         return written[name]
 
     return of
@@ -83,21 +99,28 @@ def median_error(checkpoint, results):
     return torch.cat(list(map(errors, results, map(checkpoint.logprobs, tokens)))).median()
 
 
-@pytest.mark.parametrize("name", ["fp8", *SCHEMES])
+@pytest.mark.parametrize("name", ["fp8", *SCHEMES, *PACKED])
 def test_matches_transformers_and_stays_quantised(files, name):
     checkpoint = files(name)
     checkpoint.assert_matches(run(checkpoint))
     decoder, builder = build(checkpoint.folder)
     experts = decoder.blocks[-1].experts
     assert isinstance(experts.gate_up, Quantised) and isinstance(experts.down, Quantised)
-    assert experts.down.encoding.activations == (SCHEMES[name][2] if name in SCHEMES else "dynamic")
+    activations = SCHEMES[name][2] if name in SCHEMES else "plain" if name in PACKED else "dynamic"
+    assert experts.down.encoding.activations == activations
     assert build(checkpoint.folder, load_format="dummy")[1].loader.bytes == pytest.approx(
         builder.loader.bytes, rel=0.03
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["modelopt", "awq", "gptq", "int4-zero-points", "mxfp4"])
+def test_four_bit_weights_split_across_ranks(files, name):
+    files(name).assert_matches(run(files(name), tensor_parallel_size=2))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fp8", "w8a8", "w8a8-static", "int4-experts"])
+@pytest.mark.parametrize("name", ["fp8", "w8a8", "w8a8-static", "int4-experts", "modelopt", "awq"])
 def test_on_the_gpu(files, name):
     options = {"device": "cuda", "dtype": "bfloat16", "max_num_seqs": 2}
     assert median_error(files(name), run(files(name), **options)) < 0.1
@@ -150,13 +173,13 @@ def test_a_bad_tensor_is_refused_by_name(files, tmp_path, name, tensor, replacem
 @pytest.mark.parametrize(
     ("name", "path", "value"),
     [
-        ("fp8", "quant_method", "awq"),
+        ("fp8", "quant_method", "bitsandbytes"),
         ("fp8", "fmt", "e5m2"),
         ("fp8", "activation_scheme", "static"),
         ("fp8", "weight_block_size", [64, 64]),
         ("fp8", "weight_block_size", None),
         ("fp8", "scale_fmt", "e4m3"),
-        ("w8a8", "format", "nvfp4-pack-quantized"),
+        ("w8a8", "format", "mxfp8-quantized"),
         ("w8a8", "ignore", ["re:("]),
         ("w8a8", "sparsity_config.format", "sparse-24-bitmask"),
         ("w8a8", "transform_config.config_groups", {}),
@@ -164,7 +187,8 @@ def test_a_bad_tensor_is_refused_by_name(files, tmp_path, name, tensor, replacem
         ("w8a8", "config_groups.group_0.format", "pack-quantized"),
         ("w8a8", "config_groups.group_0.input_activations.num_bits", 4),
         ("int4-experts", "config_groups.group_0.weights.num_bits", 3),
-        ("int4-experts", "config_groups.group_0.weights.symmetric", False),
+        ("w8a8", "config_groups.group_0.weights.symmetric", False),
+        ("nvfp4", "config_groups.group_0.weights.symmetric", False),
         ("int4-experts", "config_groups.group_0.weights.actorder", "group"),
         ("int4-experts", "config_groups.group_0.input_activations", TOKENS),
     ],

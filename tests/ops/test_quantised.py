@@ -15,6 +15,7 @@ from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.norm.reference import rms_norm
 from latentserve.ops.quant.reference import quantise_input
 from tests.support.batches import make_batch
+from tests.support.four_bit_files import E2M1
 from tests.support.kernels import (
     DEVICE,
     DTYPE,
@@ -105,7 +106,7 @@ def test_fp8_runs_weight_only_before_sm_89(tokens):
         assert_close(linear.kernel(x, weight), linear.reference(x.float(), weight))
 
 
-@pytest.mark.parametrize("name", ["fp8", "int8", "int4"])
+@pytest.mark.parametrize("name", ["fp8", "int8", "int4", "nvfp4", "uint4"])
 def test_absorbing_a_quantised_matrix(name):
     batch, norm, kv_up = make_batch([(0, 2)], DEVICE), random_norm(256), weight_of(name, 2 * 112, 256)
     q, kv, cache = rand(2, 2, 48 + 16), rand(2, 256 + 16), CacheRows(rand(64, 256 + 16))
@@ -135,7 +136,7 @@ def test_gated_linear_with_cut_blocks(name, width, block, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 200] if ON_GPU else [1, 5])
-@pytest.mark.parametrize("name", ["fp8", "int8-static", "int4"])
+@pytest.mark.parametrize("name", ["fp8", "int8-static", "int4", "nvfp4"])
 def test_grouped_linear_with_blocks_that_straddle_groups(name, tokens):
     x, weight = padded(rand(tokens, 2, 256)), weight_of(name, 2 * 112, 256)
     assert_close(grouped_linear.kernel(x, weight, skip=48), grouped_linear.reference(x, weight, skip=48))
@@ -162,7 +163,7 @@ def test_large_products_that_cublas_may_take(tokens, rows, columns):
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64, 700] if ON_GPU else [1, 3, 70])
-@pytest.mark.parametrize("name", ["fp8-powers", "int8", "int4", "fp4"])
+@pytest.mark.parametrize("name", ["fp8-powers", "int8", "int4", "fp4", "nvfp4", "uint4"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter rounds the unwritten row of the id -1
 def test_run_experts(name, tokens):
     number, hidden, width = (9, 2304, 1408) if ON_GPU else (3, 64, 256 if name == "fp8-powers" else 64)
@@ -194,7 +195,7 @@ def test_split_k_in_every_format(name, monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [3, 30, 64, 200, 900] if ON_GPU else [3, 30, 70])
-@pytest.mark.parametrize(("name", "width"), [("fp8", 256), ("int4", 256), ("fp4", 512)])
+@pytest.mark.parametrize(("name", "width"), [("fp8", 256), ("int4", 256), ("fp4", 512), ("nvfp4", 256)])
 def test_the_thin_experts_of_one_rank(name, width, tokens):
     """Their programs take several tiles in turn. The token counts reach each tile of the tables."""
     number, hidden = (6, 7168) if ON_GPU else (4, 256)
@@ -222,6 +223,32 @@ def test_many_tokens_take_a_dequantised_weight(name):
     assert_close(linear.kernel(x, weight), linear.reference(x.float(), weight))
 
 
+def test_nvfp4_tiles_are_exact_for_every_code_and_scale():
+    from latentserve.ops.gemm.dequantise import dequantise
+
+    format, scales = FORMATS["nvfp4"], torch.arange(1, 127).byte().view(torch.float8_e4m3fn)[:, None].expand(-1, 16)
+    codes = (torch.arange(16)[:, None] + torch.arange(16)).flatten() % 16  # each in every place of a group
+    values = format.arrange((codes[0::2] + 16 * codes[1::2]).byte().expand(126, -1))
+    weight = replace(
+        weight_of("nvfp4", 126, 256),
+        values=values.to(DEVICE),
+        scales=format.encode_scales(scales).to(DEVICE),
+        row_scales=torch.full((126,), format.row_scale_factor, device=DEVICE),
+    )
+    assert torch.equal(dequantise(weight, DTYPE).values.float().cpu(), E2M1[codes] * scales[:, :1].float())
+
+
+def test_uint4_tiles_are_exact_for_every_code_and_zero_point():
+    from latentserve.ops.gemm.dequantise import dequantise
+
+    format, zeros = FORMATS["uint4"], torch.arange(16).byte()[:, None]
+    codes = (torch.arange(16)[:, None] + torch.arange(32)).flatten() % 16
+    values = format.arrange((codes[0::2] + 16 * codes[1::2]).byte().expand(16, -1))
+    scales = format.encode_scales(torch.full((16, 16), -0.375), zeros)
+    weight = replace(weight_of("uint4", 16, 512), values=values.to(DEVICE), scales=scales.to(DEVICE))
+    assert torch.equal(dequantise(weight, DTYPE).values.float().cpu(), (codes - zeros) * -0.375)
+
+
 def test_an_unrounded_weight_leaves_its_input_alone():
     x, weight = rand(5, 320), weight_of("fp8", 136, 320)
     assert_close(linear.kernel(x, weight.with_plain_input()), linear.reference(x.float(), weight))
@@ -229,7 +256,7 @@ def test_an_unrounded_weight_leaves_its_input_alone():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [16, 128, 2048])
-@pytest.mark.parametrize("name", ["fp8", "int8", "int4", "fp4"])
+@pytest.mark.parametrize("name", ["fp8", "int8", "int4", "fp4", "nvfp4", "uint4"])
 def test_expanded_tiles_outlive_their_products(name, tokens):
     """With several programs on each multiprocessor, products run late enough to show a tile that is reused too soon."""
     x, weight = rand(tokens, 2048), weight_of(name, 32768, 2048).with_plain_input()
@@ -273,10 +300,10 @@ def products(names, token_counts):
 
 @every_card
 def test_compiles(capability):
-    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4"], [8])
+    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4", "nvfp4", "uint4"], [8])
 
 
 @pytest.mark.slow
 @every_card
 def test_every_tile_compiles(capability):
-    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4"], [1, 8, 64, 256, 4096])
+    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4", "nvfp4", "uint4"], [1, 8, 64, 256, 4096])

@@ -15,6 +15,9 @@ FORMATS = {
     "int4": find_format("int4")("plain", (1, 32)),
     "int4-128": find_format("int4")("plain", (1, 128)),
     "fp4": find_format("float4")("plain", (1, 32)),
+    "nvfp4": find_format("nvfp4")("plain", (1, 16)),
+    "uint4": find_format("uint4")("plain", (1, 32)),
+    "uint4-128": find_format("uint4")("plain", (1, 128)),
 }
 
 
@@ -24,6 +27,10 @@ def random_quantised(name, rows, columns, device, block=None):
     values = torch.empty(rows, columns // format.packing, dtype=format.dtype, device=device)
     deviation = format.draw(values, None)
     scales = (0.5 + torch.rand(count_blocks((rows, columns), block), device=device)) / deviation / columns**0.5
-    scales = format.encode_scales(scales).to(format.scale_dtype(set()))
+    row_scales, zeros = None, torch.randint(16, scales.shape, dtype=torch.uint8, device=device)
+    if format.row_scale_factor:  # the blocks' scales fill E4M3's range
+        row_scales = scales[:, 0] * format.row_scale_factor / 64
+        scales = torch.randint(127, scales.shape, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    scales = format.encode_scales(scales, zeros).to(format.scale_dtype(set()))
     input_scale = torch.full((1,), 3 / 127, device=device) if format.activations == "static" else None
-    return Quantised(values, rows, columns, format, scales, block, input_scale)
+    return Quantised(values, rows, columns, format, scales, block, input_scale, row_scales)

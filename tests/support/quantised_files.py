@@ -75,8 +75,22 @@ def write_compressed(plain, folder, scheme, ignore=()):
     compressor.compress_model(model)
     write_files(folder, read_config(plain.folder), model.state_dict())
     compressor.update_config(folder)
+    stored = dict(model.state_dict())
     compressor.decompress_model(model)
-    return with_oracle(plain, folder, {name: model.state_dict()[name] for name in tensors})
+    exact = {name: tensor.float() for name, tensor in model.state_dict().items() if name in tensors}
+    for module in (name.removesuffix(".weight_global_scale") for name in stored if "weight_global_scale" in name):
+        exact[f"{module}.weight"] = _unrounded_nvfp4(stored, module, exact[f"{module}.weight"])
+    return with_oracle(plain, folder, exact)
+
+
+def _unrounded_nvfp4(stored, module, rounded):
+    """The library expands NVFP4 to bfloat16 only."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    codes, scales, whole = (stored[f"{module}.weight_{name}"] for name in ("packed", "scale", "global_scale"))
+    exact = unpack_fp4_from_uint8(codes, *rounded.shape).float() * scales.float().repeat_interleave(16, 1) / whole
+    torch.testing.assert_close(exact, rounded, rtol=2**-7, atol=0)
+    return exact
 
 
 def _module_tree(tensors):
@@ -96,14 +110,20 @@ def _module_tree(tensors):
 
 
 def _calibrate(module):
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme, size = module.quantization_scheme, module.weight.abs()
     if scheme.weights.strategy == "block":
         largest = torch.nn.functional.max_pool2d(size[None], 128, ceil_mode=True)
     else:
         largest = size.view(module.weight_scale.numel(), -1).amax(1)
-    largest = largest.view(module.weight_scale.shape)
-    module.weight_scale.data.copy_(calculate_qparams(-largest, largest, scheme.weights)[0])
+    largest, whole = largest.view(module.weight_scale.shape), getattr(module, "weight_global_scale", None)
+    if whole is not None:
+        whole.data.copy_(generate_gparam(-size.max(), size.max()))
+    smallest = -largest if scheme.weights.symmetric else -largest * torch.rand_like(largest)
+    scales, zeros = calculate_qparams(smallest, largest, scheme.weights, whole)
+    module.weight_scale.data.copy_(scales)
+    if not scheme.weights.symmetric:
+        module.weight_zero_point.data.copy_(zeros)
     if hasattr(module, "input_scale"):
         module.input_scale.data.uniform_(0.05, 0.06)

@@ -19,9 +19,8 @@ class Part(NamedTuple):
     rows: range
     columns: range
 
-    def slices(self, packing: int = 1) -> tuple[slice, slice]:
-        rows, columns = self.rows, self.columns
-        return slice(rows.start, rows.stop), slice(columns.start // packing, columns.stop // packing)
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
 
 
 def count_blocks(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:
@@ -37,11 +36,16 @@ def common_columns(format: Format, parts: Sequence[Part]) -> int:
     return gcd(width, *(gcd(part.columns.start, part.columns.stop % part.shape[1]) for part in parts))
 
 
+def cuts_below(format: Format, parts: Sequence[Part], columns: int) -> bool:
+    """Whether the parts' ends would cut the format's scale blocks to fewer columns than these."""
+    return common_columns(format, parts) < min(columns, format.largest_block[1] or columns)
+
+
 def common_block(format: Format, parts: Sequence[Part]) -> tuple[int, int]:
     """The largest block of the stacked parts that lies within one stored block, wherever it is."""
     for part in parts:
         ragged_words = format.packing > 1 and len(part.columns) % format.fewest_columns
-        if ragged_words or common_columns(format, [part]) < format.fewest_columns:
+        if ragged_words or cuts_below(format, [part], format.fewest_columns):
             raise ConfigError(
                 f"The {part.shape[1]} columns of {part.module} cannot be taken in runs of {len(part.columns)}: "
                 f"its quantised format needs multiples of {format.fewest_columns}. Use a smaller "

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentserve.checkpoint.blocks import Part, common_block, count_blocks, recut_scales
 from latentserve.checkpoint.formats import Format, float8
+from latentserve.checkpoint.scheme import Rule
 from latentserve.checkpoint.shards import Stored, read_parts
 from latentserve.checkpoint.stream import Copy
 from latentserve.errors import ConfigError
@@ -17,53 +18,66 @@ from latentserve.ops.weight import Quantised
 
 # Conversions work on about this many elements at once, which bounds their temporary memory.
 _CHUNK = 1 << 24
+_E4M3_NAN = 0x7F  # higher bytes have a sign
 
 
 class Source(NamedTuple):
     """A part that is stored in a format."""
 
     part: Part
-    format: Format
+    rule: Rule
     values: Stored
     scales: Stored
     input_scale: Stored | None
+    zeros: Stored | None = None
+    matrix_scale: Stored | None = None
+
+    def slices(self) -> tuple[slice, slice]:
+        return self.rule.values.slices(self.part.rows, self.part.columns)
 
 
 def split(weight: Quantised, parts: Sequence[Part]) -> list[Quantised]:
     """Views of the stacked parts."""
     heights = [len(part.rows) for part in parts]
     scales = weight.scales.split([-(-height // weight.block[0]) for height in heights])
-    pieces = zip(heights, weight.values.split(heights), scales, strict=True)
-    return [replace(weight, rows=height, values=values, scales=scales) for height, values, scales in pieces]
+    row_scales = [None] * len(parts) if weight.row_scales is None else weight.row_scales.split(heights)
+    return [
+        replace(weight, rows=len(values), values=values, scales=of_blocks, row_scales=of_rows)
+        for values, of_blocks, of_rows in zip(weight.values.split(heights), scales, row_scales, strict=True)
+    ]
 
 
 def copy_stored(source: Source, target: Quantised) -> list[Copy]:
-    format = source.format
+    device = target.values.device
 
     def place_values(values: Tensor) -> None:
-        target.values.copy_(format.arrange(values.to(target.values.device)))
+        target.values.copy_(_part_values(source, values.to(device)))
 
     def place_scales(scales: Tensor) -> None:
-        target.scales.copy_(_part_scales(source, scales, target.block))
+        target.scales.copy_(_part_scales(source, scales, target.block, device))
+        if target.row_scales is not None:
+            target.row_scales.fill_(_row_scale(source))
 
     return [
-        Copy(source.values, source.part.slices(format.stored_packing), place_values, target.values.nbytes),
+        Copy(source.values, source.slices(), place_values, target.values.nbytes),
         Copy(source.scales, (), place_scales, target.scales.nbytes),
     ]
 
 
 def copy_expanded(source: Source, target: Tensor) -> Copy:
     """For a part of a matrix that has to be plain."""
-    format, block = source.format, common_block(source.format, [source.part])
+    format, block = source.rule.format, common_block(source.rule.format, [source.part])
 
     def place(values: Tensor) -> None:
-        scales = _part_scales(source, read_parts([(source.scales, ())])[0], block).to(target.device)
+        scales = _part_scales(source, _read(source.scales), block, target.device)
         rows, columns = target.shape
-        weight = Quantised(format.arrange(values.to(target.device)), rows, columns, format, scales, block)
+        row_scales = scales.new_full((rows,), _row_scale(source), dtype=torch.float32) if source.matrix_scale else None
+        values = _part_values(source, values.to(target.device))
+        weight = Quantised(values, rows, columns, format, scales, block, row_scales=row_scales)
         for chunk in _chunks(rows, columns):
             target[chunk] = weight.expand(target.dtype, chunk)
 
-    return Copy(source.values, source.part.slices(format.stored_packing), place, target.nbytes)
+    return Copy(source.values, source.slices(), place, target.nbytes)
 
 
 def copy_quantising(stored: Stored, part: Part, target: Quantised) -> Copy:
@@ -87,27 +101,69 @@ def copy_largest_scale(sources: Sequence[Stored], target: Tensor, factor: float 
     seen: list[float] = []
 
     def place(name: str, scale: Tensor) -> None:
-        if not 0 < scale.item() < torch.inf:
-            raise ConfigError(f"The scale {name} is {scale.item()}, not a positive number. Quantise the model again.")
-        seen.append(scale.item())
+        seen.append(_positive(name, scale))
         if len(seen) == len(sources):
             target.fill_(max(seen) * factor)
 
     return [Copy(stored, (), partial(place, stored.key), 0) for stored in sources]
 
 
+def check_group_index(stored: Stored, format: Format) -> Copy:
+    def check(groups: Tensor) -> None:
+        if (groups != torch.arange(len(groups), device=groups.device) // (format.block[1] or len(groups))).any():
+            raise ConfigError(
+                f"Tensor {stored.key} reorders the columns, which is not supported. "
+                "Choose a checkpoint that was quantised with desc_act false."
+            )
+
+    return Copy(stored, (), check, 0)
+
+
 def fill_dummy(weight: Quantised, format: Format, deviation: float, generator: torch.Generator) -> None:
     for chunk in _chunks(weight.rows, weight.columns // 4):
         drawn = format.draw(weight.values[chunk], generator)
-    weight.scales.fill_(format.encode_scales(torch.tensor(deviation / drawn)).item())
+    scale = deviation / drawn
+    if weight.row_scales is not None and format.row_scale_factor:
+        weight.row_scales.fill_(scale * format.row_scale_factor)
+        scale = 1.0
+    weight.scales.fill_(format.encode_scales(torch.tensor(scale)).item())
     if weight.input_scale is not None:
         weight.input_scale.fill_(1 / 16)  # dummy activations have a deviation of about 1
 
 
-def _part_scales(source: Source, scales: Tensor, block: tuple[int, int]) -> Tensor:
-    format, part = source.format, source.part
-    scales = format.encode_scales(scales).view(count_blocks(part.shape, format.block))
+def _part_values(source: Source, stored: Tensor) -> Tensor:
+    return source.rule.format.arrange(source.rule.values.values(stored, source.part.rows))
+
+
+def _part_scales(source: Source, scales: Tensor, block: tuple[int, int], device: torch.device) -> Tensor:
+    """Converted on the device: a large model has tens of billions."""
+    rule, format, part = source.rule, source.rule.format, source.part
+    blocks, scales, zeros = count_blocks(part.shape, format.block), scales.to(device), None
+    if scales.dtype == torch.float8_e4m3fn and scales.view(torch.uint8).max().item() >= _E4M3_NAN:
+        raise ConfigError(f"Tensor {source.scales.key} has a scale that is negative or NaN. Quantise the model again.")
+    if rule.zeros and source.zeros:
+        zeros = rule.zeros.by_rows(_read(source.zeros).to(device), range(blocks[0]))
+    scales = format.encode_scales(scales.T if rule.values.transposed else scales.view(blocks), zeros)
     return recut_scales(scales, format.block, part, block)
+
+
+def _row_scale(source: Source) -> float:
+    stored, kind, factor = source.matrix_scale, source.rule.matrix_scale, source.rule.format.row_scale_factor
+    assert stored and kind and factor
+    scale = _read(stored)
+    if kind.divides:
+        return factor / _positive(stored.key, scale)
+    return factor * _positive(stored.key, scale) if scale.item() else 0.0  # a matrix of zeros has no range
+
+
+def _positive(name: str, scale: Tensor) -> float:
+    if not 0 < scale.item() < torch.inf:
+        raise ConfigError(f"The scale {name} is {scale.item()}, not a positive number. Quantise the model again.")
+    return scale.item()
+
+
+def _read(stored: Stored) -> Tensor:
+    return read_parts([(stored, ())])[0].view(stored.shape)
 
 
 def _chunks(rows: int, columns: int) -> list[slice]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint import fillers
-from latentserve.checkpoint.blocks import Part, common_block, common_columns, count_blocks
+from latentserve.checkpoint.blocks import Part, common_block, count_blocks, cuts_below
 from latentserve.checkpoint.formats import Format
 from latentserve.checkpoint.scheme import Rule, Scheme
 from latentserve.checkpoint.shards import Stored
@@ -60,7 +60,7 @@ class Loader:
         format = self._format(first)
         if format is None:
             return True
-        return format.activations != "static" and common_columns(format, [first, second]) >= 32
+        return format.activations != "static" and not cuts_below(format, [first, second], 32)
 
     def matrix(self, parts: Sequence[Part], *, gain: float = 1.0, quantisable: bool = True) -> Weight:
         """The parts, stacked by rows. Dummy values have the deviation `gain / sqrt(fan in)`.
@@ -161,7 +161,8 @@ class Loader:
         scale_dtype = format.scale_dtype({source.scales.dtype for source in sources})
         scales = self._allocate(count_blocks(shape, block), scale_dtype)
         input_scale = self._allocate((1,), torch.float32) if format.activations == "static" else None
-        weight = Quantised(values, *shape, format, scales, block, input_scale)
+        row_scales = self._allocate(shape[:1], torch.float32) if format.row_scale_factor else None
+        weight = Quantised(values, *shape, format, scales, block, input_scale, row_scales)
         if self._headers is None:
             self._inits.append((values, lambda _, generator: fillers.fill_dummy(weight, format, deviation, generator)))
         elif self.scheme.on_load:
@@ -180,17 +181,22 @@ class Loader:
         rule = None if self._headers is None or self.scheme.on_load else self._rule(part)
         if rule is None:
             return None
-        format, prefix, (rows, columns) = rule.format, f"{part.module}.", part.shape
-        values = self._claim(
-            prefix + format.values_name, [(rows, columns // format.stored_packing)], [format.stored_dtype]
-        )
+        format, prefix = rule.format, f"{part.module}."
+        values = self._claim(prefix + rule.values.name, [rule.values.shape(*part.shape)], [rule.values.dtype])
         names = [prefix + name for name in rule.scale_names]
         blocks = count_blocks(part.shape, format.block)
-        shapes = [blocks, *_SINGLE_VALUE] if blocks == (1, 1) else [blocks]
+        shapes = [blocks, *_SINGLE_VALUE] if blocks == (1, 1) else [blocks[::-1] if rule.values.transposed else blocks]
         scales = self._claim(next(filter(self.has, names), names[0]), shapes, format.stored_scale_dtypes)
         input_scale = self._claim_single(prefix + "input_scale") if format.activations == "static" else None
         self._unclaimed -= {prefix + name for name in (*format.unread_names, *rule.unread_names)}
-        return fillers.Source(part, format, values, scales, input_scale)
+        source = fillers.Source(part, rule, values, scales, input_scale)
+        if zeros := rule.zeros:
+            source = source._replace(zeros=self._claim(prefix + zeros.name, [zeros.shape(*blocks)], [zeros.dtype]))
+        if rule.matrix_scale:
+            source = source._replace(matrix_scale=self._claim_single(prefix + rule.matrix_scale.name))
+        if rule.group_index_name and self.has(name := prefix + rule.group_index_name):
+            self._copies.append(fillers.check_group_index(self._claim(name, [part.shape[1:]], _INTEGER_DTYPES), format))
+        return source
 
     def _claim_plain(self, part: Part) -> Stored:
         return self._claim(f"{part.module}.weight", [part.shape], _PLAIN_DTYPES)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from latentserve.checkpoint.formats import Format
+from latentserve.checkpoint.packing import Packing
 from latentserve.checkpoint.shards import Stored
 
 
@@ -30,11 +31,24 @@ class Modules:
 EVERY_MODULE, NO_MODULE = Modules(pattern=re.compile("")), Modules()
 
 
+class MatrixScale(NamedTuple):
+    name: str
+    divides: bool = False
+
+
 class Rule(NamedTuple):
     format: Format
     scale_names: tuple[str, ...]  # `module`.name holds the scales; an error speaks of the first
     modules: Modules = EVERY_MODULE  # those that the config gives this format
     unread_names: tuple[str, ...] = ()  # companions of a weight that this engine has no use for
+    packing: Packing | None = None  # if the values' tensor is not the format's usual one. Scales are turned like it.
+    zeros: Packing | None = None
+    matrix_scale: MatrixScale | None = None
+    group_index_name: str | None = None  # a tensor that may give each column's group, and must then be in order
+
+    @property
+    def values(self) -> Packing:
+        return self.packing or self.format.stored
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,6 @@ class Scheme:
         fitting = [
             rule
             for rule in self.rules
-            if (stored := headers.get(f"{module}.{rule.format.values_name}"))
-            and stored.dtype == rule.format.stored_dtype
+            if (stored := headers.get(f"{module}.{rule.values.name}")) and stored.dtype == rule.values.dtype
         ]
         return min(fitting, key=lambda rule: module not in rule.modules, default=None)

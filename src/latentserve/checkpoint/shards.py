@@ -18,7 +18,7 @@ from latentserve.errors import ConfigError
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TORCH_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
-TORCH_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+TORCH_DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _PINNED_BYTES = range(1 << 16, 1 << 26)  # pinning more takes longer than it saves
 _ALIGNMENT = 64
 

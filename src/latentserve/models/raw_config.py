@@ -12,9 +12,9 @@ T = TypeVar("T")
 class RawConfig:
     """A key that is null counts as absent. A getter without a default requires its key."""
 
-    def __init__(self, keys: dict[str, Any], prefix: str = "") -> None:
+    def __init__(self, keys: dict[str, Any], prefix: str = "", file: str = "config.json") -> None:
         self.keys = {key: value for key, value in keys.items() if value is not None}
-        self._prefix = prefix
+        self._prefix, self._file = prefix, file
 
     def __contains__(self, key: str) -> bool:
         return key in self.keys
@@ -23,11 +23,11 @@ class RawConfig:
         """Never advises an edit: the config describes the weights, and with another they would give wrong answers."""
         if key not in self.keys:
             raise ConfigError(
-                f"config.json: {self._prefix}{key} is missing, and should be {expected}. Download the file again. "
+                f"{self._file}: {self._prefix}{key} is missing, and should be {expected}. Download the file again. "
                 "If the model was published this way, it is not supported."
             )
         raise ConfigError(
-            f"config.json: {self._prefix}{key} is {self.keys[key]!r:.100}, and latentserve supports only {expected}. "
+            f"{self._file}: {self._prefix}{key} is {self.keys[key]!r:.100}, and latentserve supports only {expected}. "
             "If the model was published this way, it is not supported: choose one from docs/models.md."
         )
 
@@ -79,4 +79,4 @@ class RawConfig:
         value = self.keys.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "an object")
-        return RawConfig(value, f"{self._prefix}{key}.")
+        return RawConfig(value, f"{self._prefix}{key}.", self._file)

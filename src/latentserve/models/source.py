@@ -7,7 +7,7 @@ from latentserve.checkpoint.loader import Loader
 from latentserve.checkpoint.shards import read_headers
 from latentserve.layers.builder import Builder
 from latentserve.models.decoder import Decoder
-from latentserve.models.quantisation_dialects import read_scheme, refuse_side_formats
+from latentserve.models.quantisation_dialects import read_scheme
 from latentserve.models.registry import read_architecture, read_config, text_tensors
 from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE, Place
@@ -22,8 +22,7 @@ class ModelSource:
         self.folder = find_folder(options)
         self.raw = read_config(self.folder, options.hf_overrides)
         self.architecture = read_architecture(self.raw)  # before the download, which an unknown model is spared
-        self.scheme = read_scheme(self.raw, options.quantization)
-        refuse_side_formats(self.folder, self.raw)
+        self.scheme = read_scheme(self.raw, options.quantization, self.folder)
         self._headers = None
         if options.load_format != "dummy":
             self.folder = with_weights(options, self.folder)

@@ -23,6 +23,11 @@ class Weight:
     rows: int
     columns: int
 
+    @property
+    def nbytes(self) -> int:
+        """What a GEMM reads of it."""
+        return self.values.nbytes
+
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """The values that these rows stand for."""
         return self.values[rows].to(dtype)
@@ -49,20 +54,38 @@ class Encoding(ABC):
     def decode_scales(self, scales: Tensor) -> Tensor:
         return scales.float()
 
+    def decode_zeros(self, scales: Tensor) -> Tensor | None:
+        """The blocks' zero points, if the format keeps any with its scales."""
+        return None
+
 
 @dataclass(frozen=True)
 class Quantised(Weight):
-    """Element (i, j) is its decoded value times the scale (i // block[0], j // block[1]). Edge blocks are shorter."""
+    """Element (i, j) is its decoded value times the scale (i // block[0], j // block[1]). Edge blocks are shorter.
+
+    A format may also take the block's zero point off the value, or multiply the product by a scale for the row.
+    """
 
     encoding: Encoding
     scales: Tensor  # contiguous
     block: tuple[int, int]
     input_scale: Tensor | None = None  # [1] float32, for static activations
+    row_scales: Tensor | None = None  # [rows] float32. A tile loader leaves them to its caller.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.values, self.scales, self.row_scales) if each is not None)
 
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         scale_rows = torch.arange(*rows.indices(self.rows), device=self.values.device) // self.block[0]
-        scales = self.encoding.decode_scales(self.scales[scale_rows]).repeat_interleave(self.block[1], 1)
-        return (self.encoding.decode(self.values[rows]) * scales[:, : self.columns]).to(dtype)
+        values, scales = self.encoding.decode(self.values[rows]), self.scales[scale_rows]
+        if (zeros := self.encoding.decode_zeros(scales)) is not None:
+            values = values - self._by_column(zeros)
+        values = values * self._by_column(self.encoding.decode_scales(scales))
+        return (values if self.row_scales is None else values * self.row_scales[rows, None]).to(dtype)
+
+    def _by_column(self, blocks: Tensor) -> Tensor:
+        return blocks.repeat_interleave(self.block[1], 1)[:, : self.columns]
 
     def with_plain_input(self) -> "Quantised":
         return replace(self, encoding=replace(self.encoding, activations="plain"))

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from latentserve.checkpoint.packing import Packing
 from latentserve.ops.weight import Activations, Encoding
 
 WHOLE = 0  # as a block's height or width: all of the matrix. It is also the number that `gcd` passes over.
@@ -17,15 +18,13 @@ SCALE_DTYPES = ("F32", "BF16", "F16")
 
 @dataclass(frozen=True)
 class Format(Encoding):
-    """How the tensor `module`.`values_name` and its scales stand for a matrix."""
+    """How codes and their scales stand for a matrix."""
 
     block: tuple[int, int]  # the rows and columns that share a scale in the file
 
-    values_name: ClassVar[str] = "weight"
-    stored_dtype: ClassVar[str]  # as safetensors spells it
-    stored_packing: ClassVar[int] = 1  # columns in one stored element
+    stored: ClassVar[Packing]  # the values' tensor, unless a config's rule names another
     dtype: ClassVar[torch.dtype]  # of the values on the device
-    packing: ClassVar[int] = 1
+    packing: ClassVar[int] = 1  # columns in one of those
     stored_scale_dtypes: ClassVar[tuple[str, ...]] = SCALE_DTYPES
     layouts: ClassVar[tuple[str, ...]] = ()  # what compressed-tensors calls files in this format
     unread_names: ClassVar[tuple[str, ...]] = ()  # companions that may be there, and that say nothing new
@@ -33,6 +32,8 @@ class Format(Encoding):
     largest_block: ClassVar[tuple[int, int]]
     fewest_columns: ClassVar[int]
     supported_activations: ClassVar[tuple[Activations, ...]] = ("plain",)
+    # If the whole matrix has a scale too. On the device, this factor moves to it from the blocks' scales.
+    row_scale_factor: ClassVar[float | None] = None
 
     @abstractmethod
     def draw(self, values: Tensor, generator: torch.Generator) -> float:
@@ -50,8 +51,8 @@ class Format(Encoding):
         """Of the scales on the device. The set is empty for dummy weights."""
         return torch.float32
 
-    def encode_scales(self, scales: Tensor) -> Tensor:
-        """The inverse of `decode_scales`, but for a conversion to `scale_dtype`."""
+    def encode_scales(self, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+        """The inverse of `decode_scales` and `decode_zeros`, but for a conversion to `scale_dtype`."""
         return scales.float()
 
 

@@ -1,4 +1,4 @@
-"""FP4 (E2M1) with a power-of-two scale for each 32 columns, as in DeepSeek V4's routed experts.
+"""MXFP4: E2M1 codes with a power-of-two scale for each 32 columns, as in DeepSeek V4's routed experts.
 
 The low nibble of a byte is the even column. A scale is kept as its exponent byte (E8M0).
 """
@@ -10,14 +10,32 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint.formats import nibbles
+from latentserve.checkpoint.packing import Packing
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the codes 0 to 7; bit 3 is the sign
 
 
+def decode(values: Tensor) -> Tensor:
+    magnitudes = torch.tensor(_MAGNITUDES, device=values.device)
+    return torch.cat([magnitudes, -magnitudes])[nibbles.codes(values).int()]
+
+
+def place_plane(plane: int) -> str:
+    """PTX that leaves two codes of the words in $4 in the register t, each as the bfloat16 of its value over 2^126.
+
+    An integer product copies a nibble to the sign's place and to where exponent and mantissa meet, and a mask clears
+    the rest. Each instruction serves both values.
+    """
+    return (
+        f"shr.u32 t, $4, {plane // 2 * 8}; and.b32 t, t, {0x000F000F << plane % 2 * 4};"
+        f"mul.lo.u32 t, t, {0x1040 >> plane % 2 * 4}; and.b32 t, t, 0x81C081C0;"
+    )
+
+
 class Float4(nibbles.FourBit):
-    stored_dtype = "I8"
-    stored_packing = 2
-    stored_scale_dtypes = ("F8_E8M0",)
+    stored = Packing("weight_packed", "U8", (1, 2))
+    stored_scale_dtypes = ("F8_E8M0", "U8")
+    layouts = ("mxfp4-pack-quantized",)
     largest_block = (1, 32)
 
     def supports_block(self) -> bool:
@@ -27,14 +45,13 @@ class Float4(nibbles.FourBit):
         return _load_tile
 
     def decode(self, values: Tensor) -> Tensor:
-        magnitudes = torch.tensor(_MAGNITUDES, device=values.device)
-        return torch.cat([magnitudes, -magnitudes])[nibbles.codes(values).int()]
+        return decode(values)
 
     def scale_dtype(self, stored_dtypes: set[str]) -> torch.dtype:
         return torch.uint8
 
-    def encode_scales(self, scales: Tensor) -> Tensor:
-        return scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+    def encode_scales(self, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+        return scales if scales.dtype == torch.uint8 else scales.to(torch.float8_e8m0fnu).view(torch.uint8)
 
     def decode_scales(self, scales: Tensor) -> Tensor:
         return scales.view(torch.float8_e8m0fnu).float()
@@ -49,16 +66,9 @@ if find_spec("triton"):  # the references do without it
     from latentserve.ops.gemm.weight_loads import join_planes, load_run, load_scales, nibble_planes, scale_groups
     from latentserve.ops.runtime.policy import ON_GPU
 
-    # An integer product copies a nibble to the sign's place and to where exponent and mantissa meet. Masked, that is
-    # the bfloat16 of its value over 2^126. Each instruction serves two values.
     _EXPAND = tl.constexpr(
         "{ .reg .b32 t, gain, zero; mov.b32 gain, 0x7E807E80; mov.b32 zero, 0x80008000;"
-        + "".join(
-            f"shr.u32 t, $4, {plane // 2 * 8}; and.b32 t, t, {0x000F000F << plane % 2 * 4};"
-            f"mul.lo.u32 t, t, {0x1040 >> plane % 2 * 4}; and.b32 t, t, 0x81C081C0;"
-            f"fma.rn.bf16x2 ${plane}, t, gain, zero;"
-            for plane in range(4)
-        )
+        + "".join(f"{place_plane(plane)}fma.rn.bf16x2 ${plane}, t, gain, zero;" for plane in range(4))
         + "}"
     )
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.checkpoint.formats import SCALE_DTYPES, WHOLE, Format
+from latentserve.checkpoint.packing import Packing
 from latentserve.ops.quant.reference import LARGEST, SMALLEST_RANGE
 
 BLOCK = 128
@@ -14,7 +15,7 @@ _LARGEST = LARGEST[torch.float8_e4m3fn]
 
 
 class Float8(Format):
-    stored_dtype = "F8_E4M3"
+    stored = Packing("weight", "F8_E4M3")
     dtype = torch.float8_e4m3fn
     stored_scale_dtypes = (*SCALE_DTYPES, "F8_E8M0")
     layouts = ("float-quantized", "naive-quantized")

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint.formats import nibbles
+from latentserve.checkpoint.packing import Packing
 from latentserve.checkpoint.shards import TORCH_DTYPES
 
 
 class Int4(nibbles.FourBit):
-    values_name = "weight_packed"
-    stored_dtype = "I32"
-    stored_packing = 8
+    stored = Packing("weight_packed", "I32", (1, 8))
     unread_names = ("weight_shape",)
     layouts = ("pack-quantized",)
     largest_block = (1, 128)

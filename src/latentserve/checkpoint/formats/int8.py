@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint.formats import WHOLE, Format
+from latentserve.checkpoint.packing import Packing
 
 
 class Int8(Format):
-    stored_dtype = "I8"
+    stored = Packing("weight", "I8")
     dtype = torch.int8
     layouts = ("int-quantized", "naive-quantized")
     largest_block = (1, WHOLE)

@@ -11,7 +11,7 @@ from torch import Tensor
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
 from latentserve.ops.gemm.split_k import count_splits, sum_splits
 from latentserve.ops.gemm.tiles import Tile
-from latentserve.ops.gemm.weight_loads import output_rows, prefetch_columns, swiglu, weight_arguments
+from latentserve.ops.gemm.weight_loads import output_rows, prefetch_columns, row_scales_of, swiglu, weight_arguments
 from latentserve.ops.quant.kernels import quantise_groups
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
@@ -64,6 +64,7 @@ def _matmul(
     members: tl.tensor,
     residual: tl.tensor,
     residual_stride: int,
+    row_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     LOAD: tl.constexpr,
@@ -128,9 +129,13 @@ def _matmul(
         block = run * RUN + turn
         rows = first_row + output_rows(block, OUTPUTS, BLOCK_N, GATED)
         if x_scales is None:
+            if row_scales is not None:  # loaded first, so that the loop hides the wait
+                of_rows = tl.load(row_scales + rows)
             result = dot_weight_only(
                 x, real, values, scales, rows, first, stop, LOAD, COLUMNS, SCALE_BLOCK, BLOCK_K, SWAP
             )
+            if row_scales is not None:
+                result *= of_rows[None, :]
         else:
             w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
             if values.dtype.element_ty == tl.int8:
@@ -217,6 +222,7 @@ def _launch(
         *(x, x.stride(0), x.stride(1) if x.dim() == 3 else None, x_scales, out, out_scales, tokens),
         *(assignment or (None, None)),
         *(residual, 0 if residual is None else residual.stride(0)),
+        row_scales_of(weight),
         **weight_arguments(weight),
         GROUPS=groups,
         MATRICES=matrices,

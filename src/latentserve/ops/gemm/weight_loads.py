@@ -4,6 +4,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from latentserve.ops.quant.e4m3 import loadable, widen
 from latentserve.ops.runtime.pdl import prefetch
@@ -33,6 +34,18 @@ def weight_arguments(weight: Weight) -> dict[str, Any]:
     if isinstance(weight, Quantised):
         return shape | {"scales": weight.scales, "SCALE_BLOCK": weight.block, "LOAD": weight.encoding.tile_loader()}
     return shape | {"scales": None, "SCALE_BLOCK": None, "LOAD": load_plain}
+
+
+def row_scales_of(weight: Weight) -> Tensor | None:
+    """One more argument of the kernels that take four-bit weights."""
+    return weight.row_scales if isinstance(weight, Quantised) else None
+
+
+@triton.jit
+def scale_rows(tile: tl.tensor, row_scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    if row_scales is not None:
+        tile = tile.to(tl.float32) * tl.load(row_scales + rows)[:, None]
+    return tile
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import Batch
-from latentserve.ops.gemm.weight_loads import weight_arguments
+from latentserve.ops.gemm.weight_loads import row_scales_of, scale_rows, weight_arguments
 from latentserve.ops.kv.kernels import as_bytes, store_parts
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.kernels import normalise
@@ -37,6 +37,7 @@ def _store_and_absorb(
     frequencies: tl.tensor,
     magnitude: float,
     ADJACENT: tl.constexpr,
+    row_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     LOAD: tl.constexpr,
@@ -81,7 +82,8 @@ def _store_and_absorb(
         job, nope = program - tokens, tl.arange(0, NOPE_PADDED)
         start, head = job % BLOCKS * BLOCK, job // BLOCKS % HEADS
         rows = (head * HEAD_ROWS + tl.minimum(nope, NOPE - 1)).to(tl.int64)
-        key_up = LOAD(values, scales, rows, start, COLUMNS, SCALE_BLOCK, BLOCK).to(q.dtype.element_ty)
+        key_up = LOAD(values, scales, rows, start, COLUMNS, SCALE_BLOCK, BLOCK)
+        key_up = scale_rows(key_up, row_scales, rows).to(q.dtype.element_ty)
         pdl_wait_and_launch()
         block = (job // (BLOCKS * HEADS) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
         wanted = (block < absorb) & (nope[None, :] < NOPE)
@@ -103,6 +105,7 @@ def store_and_absorb(
         *(q, q.stride(0), q.stride(1), kv, kv.stride(0), *norm, batch.positions, batch.cache_rows),
         *(as_bytes(cache.values), cache.scales, cache.fixed_scales, q_latent, tokens, absorb),
         **rope_arguments(rope),
+        row_scales=row_scales_of(kv_up),
         **weight_arguments(kv_up),
         HEADS=heads,
         HEAD_ROWS=kv_up.rows // heads,
