@@ -253,11 +253,22 @@ def _fitted(tile: Tile, x: Tensor, weight: Weight) -> Tile:
     )
     tile = tile._replace(k=min(tile.k, power_of_two(weight.columns)))
     element_bytes = ceil(column_bytes / (tile.m + tile.n))
-    while (tile.m + tile.n) * tile.k * element_bytes * tile.stages > policy().shared_memory:
+    while (
+        max((tile.m + tile.n) * tile.k * element_bytes * tile.stages, _expanding_bytes(tile, x, weight))
+        > policy().shared_memory
+    ):
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 3 else tile._replace(k=tile.k // 2)
     if isinstance(weight, Quantised) and x.dtype == torch.float8_e4m3fn:
         return tile._replace(k=max(tile.k, weight.block[1]))
     return tile._replace(k=max(tile.k, 32))
+
+
+def _expanding_bytes(tile: Tile, x: Tensor, weight: Weight) -> float:
+    """Without wgmma, an expanded four-bit tile crosses shared memory, beside the stages that are in flight."""
+    if policy().wgmma or weight.values.shape[1] == weight.columns:
+        return 0
+    in_flight = tile.m * x.element_size() + tile.n * weight.nbytes / (weight.rows * weight.columns)
+    return ((tile.stages - 1) * in_flight + tile.n * x.element_size()) * tile.k
 
 
 def _up_scales(weight: Weight, tile: Tile, matrices: int, outputs: int, gated: bool) -> int | None:
