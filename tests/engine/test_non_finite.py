@@ -34,7 +34,7 @@ def outputs(core, prompts):
 )
 def test_neighbours_and_those_who_share_its_prefix_are_unharmed(device, kind, method, caplog):
     stem = torch.randint(8, 256, (260,)).tolist()
-    prompts = {0: [*stem, BAD, 9], 1: [*stem, 10], 2: [11, 12]}
+    prompts = {0: [*stem, 9, BAD], 1: [*stem, 10], 2: [11, 12]}
     options = {"device": device, "async_scheduling": True, "speculative_config": method and speculative(method, 2)}
     with tiny_llm(kind, max_num_seqs=3, long_prefill_token_threshold=0, **options) as llm:
         core, sound = llm._core, {id: prompts[id] for id in (1, 2)}
