@@ -53,7 +53,7 @@ def as_multiplied(x, weight, tokens, norm=None):
     from latentserve.ops.quant.kernels import quantises_input
 
     if tokens > tiles.MATVEC_TOKENS and quantises_input(weight):
-        return restored(quantise_input.reference(x, weight, norm), weight)
+        return restored(quantise_input.kernel(x, weight, norm), weight)  # so that both take the same side of a border
     return x.float() if norm is None else rms_norm.reference(x.float(), norm)
 
 
@@ -247,6 +247,26 @@ def test_uint4_tiles_are_exact_for_every_code_and_zero_point():
     scales = format.encode_scales(torch.full((16, 16), -0.375), zeros)
     weight = replace(weight_of("uint4", 16, 512), values=values.to(DEVICE), scales=scales.to(DEVICE))
     assert torch.equal(dequantise(weight, DTYPE).values.float().cpu(), (codes - zeros) * -0.375)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ROUNDING)
+def test_quantising_and_clamping_hide_no_nan(name):
+    x, weight, plain = rand(5, 256), weight_of(name, 64, 256), random_weight(64, 256)
+    plain.values[3, 0] = plain.values[32 + 4, 0] = torch.nan  # a gate, and an `up`
+    assert gated_linear.kernel(x, plain, limit=2.0).isnan().nonzero()[:, 1].tolist() == [3, 4] * 5
+    x[2, 130] = torch.nan
+    assert linear.kernel(x, weight).isnan().all(1).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_an_eight_bit_cache_hides_no_nan(dtype):
+    batch, q, kv = make_batch([(0, 2)], DEVICE), rand(2, 2, 48 + 16), rand(2, 256 + 16)
+    cache = CacheRows(torch.zeros(64, 256 + 16, device=DEVICE).to(dtype), rand(64, 2, dtype=torch.float32))
+    kv[1, 5] = torch.nan
+    store_and_absorb.kernel(q, kv, random_norm(256), None, random_weight(2 * 112, 256), cache, batch, 2)
+    assert cache.scales[batch.cache_rows].isnan().tolist() == [[False, False], [True, False]]
 
 
 def test_an_unrounded_weight_leaves_its_input_alone():

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.kv.units import Units
-from latentserve.ops.quant.e4m3 import SMALLEST_RANGE, narrow, widen
+from latentserve.ops.quant.e4m3 import narrow, row_range, widen
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.policy import target_is_at_least
 
@@ -44,9 +44,9 @@ def store_parts(
     if scales is not None:
         LARGEST: tl.constexpr = 448.0 if values.dtype.element_ty == tl.uint8 else 127.0
         if fixed_scales is None:
-            scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), SMALLEST_RANGE) / LARGEST
+            scale = row_range(x) / LARGEST
         else:
-            scale = tl.load(fixed_scales + part, real, other=1.0)
+            scale = tl.load(fixed_scales + part, real, other=1.0) + 0 * row_range(x)  # which keeps a NaN
         tl.store(scales + row * PARTS + part, scale, real)
         x = tl.minimum(tl.maximum(x / scale, -LARGEST), LARGEST)
         if values.dtype.element_ty == tl.uint8:

@@ -29,6 +29,14 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def row_range(x: tl.tensor) -> tl.tensor:
+    """Each row's largest size, [rows, 1]. A NaN wins, as it does not among floats: clamping hides it in the values."""
+    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    largest = tl.max(bits, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    return tl.where(largest < SMALLEST_RANGE, SMALLEST_RANGE, largest)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to e4m3 (`dtype` is that or uint8): to the nearest, ties to even, saturating at 448."""
     size = tl.minimum(tl.abs(x), 448.0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from latentserve.ops.norm.kernels import normalise, rms_norm
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.quant.e4m3 import SMALLEST_RANGE, narrow
+from latentserve.ops.quant.e4m3 import narrow, row_range
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -39,11 +39,11 @@ def quantise_groups(
     """x: [groups, columns] float32. Returns its values in eight bits, and their scales, [groups, 1]."""
     LARGEST: tl.constexpr = 127.0 if tl.int8 == DTYPE else 448.0
     if input_scale is None:
-        scales = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), SMALLEST_RANGE) / LARGEST
+        scales = row_range(x) / LARGEST
     else:
-        scales = tl.full((x.shape[0], 1), 1.0, tl.float32) * tl.load(input_scale)
+        scales = tl.load(input_scale) + 0 * row_range(x)  # which keeps a NaN
     if POWER_OF_TWO:
-        scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True) + 0 * scales
     x *= 1 / scales
     if tl.int8 == DTYPE:
         values = tl.floor(tl.minimum(tl.maximum(x, -LARGEST), LARGEST) + 0.5).to(DTYPE)
