@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from latentserve.ops.runtime.launch import TRITON
 from latentserve.ops.weight import Quantised, Weight
 
 T = TypeVar("T")
@@ -59,7 +60,8 @@ PLAIN_VECTORS = VectorTiles(
     wide=[(512, VectorTile(1, 8192, 16)), (ANY, VectorTile(8, 2048, 4))],
     narrow=VectorTile(4, 512, 2),
     expert_up=[(ANY, VectorTile(4, 2048, 4))],
-    expert_down=VectorTile(2, 2048, 4, prefetch=2, unroll=4),  # with all in flight, Triton 3.9 halves the occupancy
+    # Left to itself, Triton 3.9 loads all experts at once, into so many registers that few programs fit.
+    expert_down=VectorTile(2, 2048, 4, prefetch=2, unroll=4 if TRITON >= (3, 9) else 16),
 )
 QUANTISED_VECTORS = VectorTiles(
     wide=[(8192, VectorTile(4, 1024, 2)), (ANY, VectorTile(8, 2048, 4))],

@@ -14,9 +14,9 @@ from triton.runtime import driver
 
 from latentserve.ops.runtime.policy import INTERPRETED, policy
 
-_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 # The releases whose private launch path is the one that `_launch_directly` takes. Others take the public one.
-DIRECT_LAUNCH = (3, 6) <= _TRITON <= (3, 9)
+DIRECT_LAUNCH = (3, 6) <= TRITON <= (3, 9)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -73,7 +73,7 @@ def compiling(load: bool = True) -> Iterator[Launches]:
             yield launches
         launches.kernels = {id(kernel): kernel for kernel in map(_finished, launches.kernels.values())}
         if load:
-            if _TRITON == (3, 6):  # it runs a C compiler for each launcher: fill its cache in parallel
+            if TRITON == (3, 6):  # it runs a C compiler for each launcher: fill its cache in parallel
                 fresh = [kernel for kernel in launches.kernels.values() if kernel.module is None]
                 list(pool.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), fresh))
             for kernel in launches.kernels.values():

@@ -17,7 +17,6 @@ from latentserve.ops.sampling.reference import LOWEST_TEMPERATURE, SETTINGS, Sam
 
 # Tokens in a tile of the row, in the sample, and at most in a bracket.
 BLOCK = 8192
-SETTINGS_OF_LAUNCH = {"num_warps": 16}
 _SETTINGS, _LOWEST_TEMPERATURE = tl.constexpr(len(SETTINGS)), tl.constexpr(LOWEST_TEMPERATURE)
 _LOWEST_FINITE = tl.constexpr(-3.4028234663852886e38)
 _TOP_BIN, _WIDEST = tl.constexpr(4095), tl.constexpr(200.0)  # the prediction bins this much below the largest logit
@@ -230,5 +229,5 @@ def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
     block = max(BLOCK, power_of_two(cdiv(vocab, 32)))  # a tile is a bit of an int32
     scratch, cutoffs = slots.new_empty(rows, block), logits.new_empty(rows)
     inputs = logits, logits.stride(0), slots, state.settings
-    launch(_find_cutoffs, (rows,), *inputs, scratch, cutoffs, vocab, block, pdl=True, **SETTINGS_OF_LAUNCH)
+    launch(_find_cutoffs, (rows,), *inputs, scratch, cutoffs, vocab, block, pdl=True, num_warps=16)
     return cutoffs
