@@ -1,6 +1,7 @@
 """Options that reach past the front end: the cache's size and dtype, another tokenizer, the form of content."""
 
 import pytest
+from huggingface_hub.utils import enable_progress_bars
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
 from latentserve.checkpoint import progress
@@ -56,6 +57,7 @@ def test_text_parts_are_joined_as_the_content_format_says(folder, form, prompt):
 
 @pytest.mark.parametrize(("delay", "shown"), [(600, False), (0, True)])
 def test_only_a_long_download_shows_its_bar(delay, shown, monkeypatch, capsys):
+    enable_progress_bars()  # tests that use transformers turn them off for the process
     monkeypatch.setattr(progress, "_DELAY_SECONDS", delay)
     with progress.LateBar(total=2, desc="Fetching", mininterval=0) as bar:
         bar.update(2)
