@@ -96,10 +96,9 @@ class ResponseFormat(BaseModel):
         return {"json_object": True} if self.type == "json_object" else {}
 
 
-class GenerationBody(OpenAIBody):
-    """A null stands for the default."""
+class SamplingBody(OpenAIBody):
+    """The sampling settings that every API takes."""
 
-    n: int = Field(1, ge=1, le=MAX_N)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -109,6 +108,12 @@ class GenerationBody(OpenAIBody):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
+
+
+class GenerationBody(SamplingBody):
+    """A null stands for the default."""
+
+    n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = None
     min_tokens: int | None = None
     stop: SkipValidation[str | list[str] | None] = None

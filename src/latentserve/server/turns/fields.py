@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 from latentserve.errors import RequestError
 from latentserve.frontend.generation import GenerationRequest
 from latentserve.sampling_params import SamplingParams
-from latentserve.server.openai.bodies import ChatBody, OpenAIBody
+from latentserve.server.openai.bodies import ChatBody, SamplingBody
 from latentserve.server.service import Json
 from latentserve.text.chat.prompt import ChatRequest
 
@@ -47,22 +47,13 @@ def or_string(full_form: Any, key: str, **rest: str) -> BeforeValidator:
     )
 
 
-class TurnBody(OpenAIBody):
+class TurnBody(SamplingBody):
     """The extras of chat completions that make sense in either API. The others are refused."""
 
     REFUSED: ClassVar[dict[str, str]] = {}  # the API's own options that need a hosted service, with the remedy
     BOOKKEEPING: ClassVar[set[str]] = set()  # its fields that say nothing about the answer
 
     stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     thinking_token_budget: int | None = None
