@@ -63,8 +63,8 @@ class RealisticWeights:
 
 def model_folder(source: Path, layers: int | None, ranks: int) -> str:
     """With `ranks`, a model with the shapes of one tensor-parallel rank: it computes as much, and sends nothing."""
-    config = json.loads((source / "config.json").read_text())
-    config = config.get("text_config", config)
+    whole = json.loads((source / "config.json").read_text())
+    config = {key: whole[key] for key in ["quantization_config"] if key in whole} | whole.get("text_config", whole)
     config.pop("auto_map", None)
     if config["model_type"] == "kimi_k2":
         config["model_type"] = "deepseek_v3"
@@ -78,6 +78,8 @@ def model_folder(source: Path, layers: int | None, ranks: int) -> str:
     for key in SPLIT_AMONG_RANKS:
         if key in config:
             config[key] = max(1, config[key] // ranks)
+    if "linear_attn_config" in config:
+        config["linear_attn_config"]["num_heads"] //= ranks
     if ranks > 1:
         config |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     folder = tempfile.mkdtemp()
