@@ -95,8 +95,8 @@ class Architecture(ABC):
         """The checkpoint's multi-token prediction (MTP) layer, if it has one. The builder has no prefix."""
         return None
 
-    def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
-        """The shape and type of what a token carries from one layer to the next, and so between stages."""
+    def stream(self, dtype: torch.dtype, index: int) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and type of what a token carries into this layer, and so into a stage that starts with it."""
         return (self.sizes.hidden,), dtype
 
     def relay(self, index: int) -> Relay | None:
@@ -123,7 +123,7 @@ class Decoder:
         """With `drafts`, the last stage keeps the embedding too."""
         sizes, self._stage = architecture.sizes, builder.stage
         is_first, self.is_last = self._stage.inlet is None, self._stage.outlet is None
-        self._group, self._entry, self._stream = builder.group, architecture.entry, architecture.stream(builder.dtype)
+        self._group, self._entry = builder.group, architecture.entry
         # A vocabulary that the ranks do not divide is small beside the layers, and each rank keeps all of it.
         words = builder.unsplit() if sizes.vocab % builder.group.size else builder
         self._vocab_group, self._first_id = words.group, words.group.share(sizes.vocab, "tokens").start
@@ -135,6 +135,7 @@ class Decoder:
 
         self.blocks: list[Block] = []
         layers = self._stage.layers(sizes.layers)
+        self._stream = architecture.stream(builder.dtype, layers.start)
         self._relay_in = None if is_first else architecture.relay(layers.start)
         self._relay_out = None if self.is_last else architecture.relay(layers.stop)
         for index in layers:

@@ -59,7 +59,7 @@ class DeepSeekV4(Architecture):
     norm_name: ClassVar[str] = "norm"
     head_name: ClassVar[str] = "head"
 
-    def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    def stream(self, dtype: torch.dtype, index: int) -> tuple[tuple[int, ...], torch.dtype]:
         return (STREAMS * self.sizes.hidden,), dtype
 
     def entry(self, embeddings: Tensor) -> Tensor:

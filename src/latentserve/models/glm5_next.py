@@ -29,7 +29,7 @@ class Glm5Next(deepseek.DeepSeek):
     streams: StreamsConfig
     kda_layers: frozenset[int]
 
-    def stream(self, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    def stream(self, dtype: torch.dtype, index: int) -> tuple[tuple[int, ...], torch.dtype]:
         return (STREAMS * self.sizes.hidden,), dtype
 
     def entry(self, embeddings: Tensor) -> Tensor:

@@ -69,10 +69,15 @@ def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtyp
     """In a graph, and with ring algorithms: an all-reduce among n ranks sends its data 2 (n - 1) times."""
     sizes, others = source.architecture.sizes, layout.tensor - 1
     row = sizes.hidden * dtype.itemsize
-    shape, stream_dtype = source.architecture.stream(dtype)
     within_stages = (2 * sizes.layers + 1) * 2 * others * row + others * sizes.vocab * 4
-    between_stages = (layout.pipeline - 1) * layout.tensor * math.prod(shape) * stream_dtype.itemsize
-    relays = (source.architecture.relay(stage.builder.stage.layers(sizes.layers).start) for stage in stages[1:])
+    starts = [stage.builder.stage.layers(sizes.layers).start for stage in stages[1:]]
+    between_stages = layout.tensor * sum(_stream_bytes(source, dtype, start) for start in starts)
+    relays = map(source.architecture.relay, starts)
     between_stages += layout.tensor * sum(relay.token_bytes for relay in relays if relay)
     to_experts = sum(len(stage.builder.moe_layers) for stage in stages) * layout.tensor * (layout.data - 1) * 2 * row
     return within_stages + between_stages + to_experts * layout.exchanges_tokens
+
+
+def _stream_bytes(source: ModelSource, dtype: torch.dtype, layer: int) -> int:
+    shape, stream_dtype = source.architecture.stream(dtype, layer)
+    return math.prod(shape) * stream_dtype.itemsize
