@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -67,6 +69,23 @@ def test_run_experts(tokens):
     got = run_experts.kernel(x, ids, weights, experts, residual)
     assert_close(got, run_experts.reference(x, ids, weights, experts, residual))
     assert torch.equal(got, run_experts.kernel(x, ids, weights, experts, residual)), "a run repeats bit for bit"
+
+
+@pytest.mark.parametrize("version", [run_experts.reference, run_experts.kernel], ids=["reference", "kernel"])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_experts_in_the_slots_of_a_pool_change_no_bit(version, tokens):
+    experts = Experts(random_weight(3 * 64, 64), random_weight(3 * 64, 32), shared=1)
+    places = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
+
+    def pooled(weight):
+        pool = weight.values.new_full((5, 64, weight.columns), torch.nan)
+        pool[places] = weight.values.unflatten(0, (3, 64))
+        return replace(weight, values=pool.flatten(0, 1))
+
+    scattered = Experts(pooled(experts.gate_up), pooled(experts.down), shared=1, fetch=lambda ids: places)
+    ids = torch.tensor([[token % 2, 2] for token in range(tokens)], dtype=torch.int32, device=DEVICE)
+    inputs = rand(tokens, 64), ids, rand(tokens, 2, dtype=torch.float32)
+    assert torch.equal(version(*inputs, scattered), version(*inputs, experts))
 
 
 def test_a_rank_takes_the_tiles_of_its_share_of_the_choices(monkeypatch):

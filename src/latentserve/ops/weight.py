@@ -77,7 +77,7 @@ class Quantised(Weight):
         return sum(each.nbytes for each in (self.values, self.scales, self.row_scales) if each is not None)
 
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
-        scale_rows = torch.arange(*rows.indices(self.rows), device=self.values.device) // self.block[0]
+        scale_rows = torch.arange(*rows.indices(len(self.values)), device=self.values.device) // self.block[0]
         values, scales = self.encoding.decode(self.values[rows]), self.scales[scale_rows]
         if (zeros := self.encoding.decode_zeros(scales)) is not None:
             values = values - self._by_column(zeros)

@@ -11,7 +11,14 @@ from torch import Tensor
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
 from latentserve.ops.gemm.split_k import count_splits, sum_splits
 from latentserve.ops.gemm.tiles import Tile
-from latentserve.ops.gemm.weight_loads import output_rows, prefetch_columns, row_scales_of, swiglu, weight_arguments
+from latentserve.ops.gemm.weight_loads import (
+    output_rows,
+    prefetch_columns,
+    row_scales_of,
+    slot_of,
+    swiglu,
+    weight_arguments,
+)
 from latentserve.ops.quant.kernels import quantise_groups
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
@@ -28,6 +35,7 @@ class Assignment(NamedTuple):
 
     counts: Tensor  # [experts] int32
     members: Tensor  # [experts, tokens] int32
+    slots: Tensor | None = None  # [experts] int32: see `Experts.fetch`
 
 
 @triton.jit
@@ -62,6 +70,7 @@ def _matmul(
     tokens: int,
     counts: tl.tensor,
     members: tl.tensor,
+    slots: tl.tensor,
     residual: tl.tensor,
     residual_stride: int,
     row_scales: tl.tensor,
@@ -111,7 +120,7 @@ def _matmul(
         if matrix >= MATRICES:
             return
         pairs = pairs.to(tl.int64)
-    first_row = (matrix + 1).to(tl.int64) * MATRIX_ROWS - OUTPUTS * (1 + GATED)
+    first_row = (slot_of(matrix, slots) + 1) * MATRIX_ROWS - OUTPUTS * (1 + GATED)
     if counts is None:
         if PREFETCH:
             STORED_K: tl.constexpr = BLOCK_K * STORED_COLUMNS // COLUMNS
@@ -220,7 +229,7 @@ def _launch(
         _matmul,
         (token_blocks * blocks // run, repeats, splits),
         *(x, x.stride(0), x.stride(1) if x.dim() == 3 else None, x_scales, out, out_scales, tokens),
-        *(assignment or (None, None)),
+        *(assignment or (None, None, None)),
         *(residual, 0 if residual is None else residual.stride(0)),
         row_scales_of(weight),
         **weight_arguments(weight),

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.gemm.tiles import VectorTile
-from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, swiglu, weight_arguments
+from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, slot_of, swiglu, weight_arguments
 from latentserve.ops.norm.kernels import normalise
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
@@ -59,6 +59,7 @@ def _matvec(
     out: tl.tensor,
     tokens: int,
     ids: tl.tensor,
+    slots: tl.tensor,
     norm_weight: tl.tensor,
     eps: float,
     normed: tl.tensor,
@@ -104,13 +105,13 @@ def _matvec(
     else:
         if PREFETCH and SHARED:
             if group >= GROUPS - SHARED:
-                prefetch_rows(values, rows + (MATRICES - GROUPS + group).to(tl.int64) * MATRIX_ROWS, STORED_COLUMNS)
+                prefetch_rows(values, rows + slot_of(MATRICES - GROUPS + group, slots) * MATRIX_ROWS, STORED_COLUMNS)
         pdl_wait()
         pdl_launch_dependents()  # only now, because `_sum_experts` reads the ids without waiting
         expert = tl.load(ids + token * GROUPS + group)
         if expert < 0:
             return
-        rows += expert.to(tl.int64) * MATRIX_ROWS
+        rows += slot_of(expert, slots) * MATRIX_ROWS
         tile = LOAD(values, scales, rows, 0, COLUMNS, SCALE_BLOCK, BLOCK_K)
 
     sums, squares = tl.zeros((BLOCK_N, BLOCK_K // VEC), tl.float32), tl.zeros((1, BLOCK_K // VEC), tl.float32)
@@ -146,6 +147,7 @@ def matvec(
     gated: bool = False,
     limit: float | None = None,
     ids: Tensor | None = None,
+    slots: Tensor | None = None,
     experts: int = 0,
     shared: int = 0,
 ) -> Tensor:
@@ -161,7 +163,7 @@ def matvec(
     launch(
         _matvec,
         (blocks * tokens, groups),
-        *(x, x.stride(0), x.stride(1) if x.dim() == 3 else 0, out, tokens, ids),
+        *(x, x.stride(0), x.stride(1) if x.dim() == 3 else 0, out, tokens, ids, slots),
         *(norm or (None, 0.0)),
         *(normed, residual, 0 if residual is None else residual.stride(0)),
         **weight_arguments(weight),
@@ -185,6 +187,7 @@ def matvec(
 def _sum_experts(
     x: tl.tensor,
     ids: tl.tensor,
+    slots: tl.tensor,
     weights: tl.tensor,
     residual: tl.tensor,
     residual_stride: int,
@@ -209,13 +212,13 @@ def _sum_experts(
     for early in tl.static_range(PREFETCH):
         # A volatile read, since this kernel has not waited. The one before it has, and was not the writer.
         ahead = tl.maximum(tl.load(ids + token * CHOICES + early, volatile=True), 0)
-        prefetch_rows(values, rows + ahead.to(tl.int64) * OUTPUTS, STORED_COLUMNS)
+        prefetch_rows(values, rows + slot_of(ahead, slots) * OUTPUTS, STORED_COLUMNS)
     pdl_wait_and_launch()
     sums = tl.zeros((BLOCK_N, BLOCK_K // VEC), tl.float32)
     for choice in tl.range(CHOICES, loop_unroll_factor=UNROLL):
         pair = token * CHOICES + choice
         expert, share = tl.load(ids + pair), tl.load(weights + pair)
-        expert_rows = rows + tl.maximum(expert, 0).to(tl.int64) * OUTPUTS
+        expert_rows = rows + slot_of(tl.maximum(expert, 0), slots) * OUTPUTS
         for start in tl.static_range(0, COLUMNS, BLOCK_K):
             tile = LOAD(values, scales, expert_rows, start, COLUMNS, SCALE_BLOCK, BLOCK_K)
             inputs = _load_row(x + pair * COLUMNS, start, (expert >= 0) * COLUMNS, BLOCK_K, VEC)
@@ -227,14 +230,21 @@ def _sum_experts(
 
 
 def sum_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, down: Weight, residual: Tensor | None, out: Tensor, tile: VectorTile
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    down: Weight,
+    residual: Tensor | None,
+    out: Tensor,
+    tile: VectorTile,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """The experts' down GEMV and their weighted sum. x, [tokens, choices, intermediate], is straight from `matvec`."""
     tokens, outputs = out.shape
     launch(
         _sum_experts,
         (cdiv(outputs, tile.n) * tokens,),
-        *(x, ids, weights, residual, 0 if residual is None else residual.stride(0), out, tokens),
+        *(x, ids, slots, weights, residual, 0 if residual is None else residual.stride(0), out, tokens),
         **weight_arguments(down),
         CHOICES=ids.shape[1],
         OUTPUTS=outputs,

@@ -42,6 +42,14 @@ def row_scales_of(weight: Weight) -> Tensor | None:
 
 
 @triton.jit
+def slot_of(expert: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """Which run of the weight's rows holds this expert, as int64. See `Experts.fetch`."""
+    if slots is not None:
+        expert = tl.load(slots + expert, volatile=True)  # some callers have not waited themselves
+    return expert.to(tl.int64)
+
+
+@triton.jit
 def scale_rows(tile: tl.tensor, row_scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
     if row_scales is not None:
         tile = tile.to(tl.float32) * tl.load(row_scales + rows)[:, None]

@@ -129,7 +129,7 @@ def route(
 def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
     x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
-    intermediate = experts.down.columns
+    intermediate, slots = experts.down.columns, experts.fetch(ids) if experts.fetch else None
     if all(tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
         *_, up_tiles, down_tile = tiles.vector_tiles(experts.gate_up)
         inner = matvec(
@@ -137,11 +137,12 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
             gated=True,
             limit=experts.limit,
             ids=ids,
+            slots=slots,
             experts=experts.number,
             shared=experts.shared,
         )
-        return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile)
-    assignment, parts = assign(ids, experts.number), x.new_empty(tokens, choices, x.shape[1])
+        return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile, slots)
+    assignment, parts = assign(ids, experts.number)._replace(slots=slots), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / (experts.number * experts.ranks)
     down_tiles = tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down
     tile = tiles.pick(tiles.pick(down_tiles, intermediate), load)
@@ -181,7 +182,7 @@ def assign(ids: Tensor, experts: int) -> Assignment:
     tokens = ids.shape[0]
     assignment = Assignment(ids.new_empty(experts), ids.new_empty(experts, tokens, dtype=torch.int32))
     block, warps = (512, 4) if tokens <= 64 else (4096, 16)
-    launch(_assign, (experts,), ids, *assignment, ids.numel(), tokens, block, num_warps=warps, pdl=True)
+    launch(_assign, (experts,), ids, *assignment[:2], ids.numel(), tokens, block, num_warps=warps, pdl=True)
     return assignment
 
 

@@ -1,5 +1,6 @@
 """Which experts each token goes to, with what weights, and the experts' feed-forward networks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -74,6 +75,9 @@ class Experts(NamedTuple):
     limit: float | None = None  # see `swiglu`
     shared: int = 0  # a hint for prefetching: each token's last choices are this many last experts
     ranks: int = 1  # a hint for the tiles: the choices spread over this many ranks, and those of the others are -1
+    # If set, the weights' tensors are a pool of slots, each one expert's rows, and are longer or shorter than `rows`.
+    # Given the ids, it brings those experts there, and returns every expert's slot: [number] int32.
+    fetch: Callable[[Tensor], Tensor] | None = None
 
     @property
     def number(self) -> int:
@@ -89,10 +93,12 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
     """
     hidden, intermediate = experts.gate_up.columns, experts.down.columns
     total = torch.zeros_like(x, dtype=torch.float32)
+    slots = experts.fetch(ids).tolist() if experts.fetch else range(experts.number)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        gate_up = experts.gate_up.expand(x.dtype, slice(expert * 2 * intermediate, (expert + 1) * 2 * intermediate))
-        down = experts.down.expand(x.dtype, slice(expert * hidden, (expert + 1) * hidden))
+        slot = slots[expert]
+        gate_up = experts.gate_up.expand(x.dtype, slice(slot * 2 * intermediate, (slot + 1) * 2 * intermediate))
+        down = experts.down.expand(x.dtype, slice(slot * hidden, (slot + 1) * hidden))
         out = gemm(swiglu(gemm(x[tokens], gate_up), experts.limit), down)
         total[tokens] += out * weights[tokens, choices, None]
     return (total if residual is None else total + residual).to(x.dtype)
