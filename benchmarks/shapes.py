@@ -98,6 +98,8 @@ SHAPES["deepseek-v3.2"] = SHAPES["deepseek-v3"] | _FP8_POWERS | {"model_type": "
 SHAPES["deepseek-v3.2"] |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 SHAPES["glm-5.3"] = SHAPES["glm-5"] | {"rope_theta": 8000000, "max_position_embeddings": 1048576}
 SHAPES["glm-5.3"] |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "quantization_config": _FP8}
+for _name in ("glm-5.3", "glm-5.3-flash"):
+    SHAPES[_name]["index_share_for_mtp_iteration"] = True
 
 
 def shape(name: str, layers: int | None = None) -> Config:

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from latentserve.scheduler.drafts import NgramLookup
 from tests.speculation.scripts import speculative
 from tests.support.checkpoints import SMALL, Checkpoint, generate, random_oracle, random_prompts
 from tests.support.tiny import assert_same, run, tiny_folder, tiny_llm
+
+REUSE = "index_share_for_mtp_iteration"
 
 
 def with_mtp_layer(folder, kind):
@@ -52,19 +55,33 @@ def expected_draft_logits(oracle, own, tokens, drafts):
     return logits
 
 
-@pytest.mark.parametrize("kind", ["latent", "sparse"])
-def test_mtp_logits_match_an_independent_computation(tmp_path, monkeypatch, poisoned_memory, kind):
+def reuse_selection(oracle, row):
+    """In the MTP layer, the tokens after this row select what it does."""
+
+    def hook(indexer, inputs, selected):
+        selected[:, row:] = selected[:, row, None].where(selected[:, row, None] <= row, -1)
+
+    return oracle.model.layers[2].self_attn.indexer.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "reuses"),
+    [("latent", 62, False), ("sparse", 62, False), ("sparse", 62, True), ("sparse", 14, True)],  # top-k is 16
+)
+def test_mtp_logits_match_an_independent_computation(tmp_path, monkeypatch, poisoned_memory, kind, length, reuses):
     checkpoint, own = with_mtp_layer(tmp_path, kind)
     seen, sample = [], Proposer._sample
     monkeypatch.setattr(
         Proposer, "_sample", lambda self, logits, *rest: seen.append(logits[0]) or sample(self, logits, *rest)
     )
-    llm = checkpoint.llm(speculative_config=speculative("mtp", 3), max_num_batched_tokens=37, async_scheduling=True)
-    [prompt] = random_prompts(62)
+    options = {"max_num_batched_tokens": 37, "async_scheduling": True, "hf_overrides": {REUSE: reuses}}
+    llm = checkpoint.llm(speculative_config=speculative("mtp", 3), **options)
+    [prompt] = random_prompts(length)
     output = generate(llm, [prompt], max_tokens=14)[0].outputs[0].token_ids
     assert llm._core.stats().accepted_draft_tokens == 0  # so step n leaves n + 1 tokens
     for step in range(4):
-        expected = expected_draft_logits(checkpoint.oracle, own, [*prompt, *output[: step + 1]], 3)
+        with reuse_selection(checkpoint.oracle, length + step - 1) if reuses else nullcontext():
+            expected = expected_draft_logits(checkpoint.oracle, own, [*prompt, *output[: step + 1]], 3)
         torch.testing.assert_close(seen[3 * step : 3 * step + 3], expected, atol=1e-4, rtol=0)
 
 

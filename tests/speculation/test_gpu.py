@@ -23,7 +23,8 @@ def logprobs(result):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [("latent", "mtp"), ("sparse", "mtp"), ("compressed", "mtp"), ("delta", "draft_model")]
+    ("kind", "method"),
+    [("latent", "mtp"), ("sparse", "mtp"), ("pooled", "mtp"), ("compressed", "mtp"), ("delta", "draft_model")],
 )
 def test_forced_accept_counts(monkeypatch, kind, method):
     from triton import knobs

@@ -22,7 +22,9 @@ def pretend_to_capture(shapes, forward, device):
     return [graph(shape) for shape in shapes]
 
 
-@pytest.mark.parametrize(("kind", "method"), [("latent", "mtp"), ("compressed", "mtp"), ("delta", "draft_model")])
+@pytest.mark.parametrize(
+    ("kind", "method"), [("latent", "mtp"), ("pooled", "mtp"), ("compressed", "mtp"), ("delta", "draft_model")]
+)
 def test_graphs_change_neither_output_nor_drafts(monkeypatch, scripts, kind, method):
     for module in ("runner", "drafter"):
         monkeypatch.setattr(f"latentserve.runner.{module}.capture", pretend_to_capture)

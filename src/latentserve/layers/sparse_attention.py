@@ -1,5 +1,6 @@
 """Sparse MLA, as in DeepSeek V3.2 and GLM-5: an indexer selects the cached rows that each token attends to."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,9 +31,16 @@ class SparseMLA(MLA):
         super().__init__(builder, config, norm)
         self.top_k, self.indexer = indexer.top_k, None
         self.dense_length = self.top_k if config.rope_dim else 0  # the dense kernels need a rotary part
+        self.always_selects = False  # also in a step of short contexts, for those that read `batch.selection` later
         if not shared:
             self.q_kv = self.q_kv.with_plain_input()  # like the indexer's own projections, since it feeds them
             self.indexer = Indexer(builder / "indexer", indexer)
+
+    def without_indexer(self) -> "SparseMLA":
+        """A shared layer with the weights and the cache of this one."""
+        layer = copy(self)
+        layer.indexer = None
+        return layer
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         for_indexer = []
@@ -49,7 +57,7 @@ class SparseMLA(MLA):
     def _select_and_attend(
         self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor, *for_indexer: Tensor
     ) -> None:
-        dense = self.dense_length > 0 and batch.max_context <= self.dense_length
+        dense = not self.always_selects and self.dense_length > 0 and batch.max_context <= self.dense_length
         if self.indexer is not None:
             keys, weights, q_normed = for_indexer
             self.indexer.store(keys, batch, cache)

@@ -61,10 +61,11 @@ class MtpLayer:
     def start(self, hidden: Tensor) -> Tensor:
         return rms_norm(self.decoder.exit(hidden), self.decoder.norm)
 
-    def forward(self, state: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def forward(self, state: Tensor, batch: Batch, cache: Cache, blocks: Sequence[Block] = ()) -> Tensor:
+        """`blocks`, if given, run in place of its own."""
         token = rms_norm(self.decoder.embed(batch.token_ids), self.token_norm)
         x = linear(torch.cat([token, rms_norm(state, self.state_norm)], 1), self.merge)
-        return rms_norm(self.decoder.run(self.blocks, x, batch, cache), self.norm)
+        return rms_norm(self.decoder.run(blocks or self.blocks, x, batch, cache), self.norm)
 
     def logits(self, state: Tensor) -> Tensor:
         return self.decoder.project(state, None)

@@ -49,10 +49,7 @@ def read_indexer(raw: RawConfig, hidden: int, rope: RopeConfig | None) -> Indexe
 
 
 def read_shared_layers(raw: RawConfig, layers: int) -> frozenset[int]:
-    """The first of three spellings counts, as in transformers.
-
-    `index_share_for_mtp_iteration` is not read: selecting anew in every draft step changes only the drafts.
-    """
+    """The first of three spellings counts, as in transformers."""
     key = next((key for key in ("indexer_types", "index_topk_pattern") if key in raw), "index_skip_topk_offset")
     if key == "index_skip_topk_offset":
         offset, period = raw.integer(key, 2, least=0), raw.integer("index_topk_freq", 1)

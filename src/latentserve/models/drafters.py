@@ -1,5 +1,6 @@
 """The networks that make drafts: the checkpoint's own MTP layer, or a second model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -9,10 +10,15 @@ from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Loader
 from latentserve.errors import ConfigError
 from latentserve.layers.builder import Builder
+from latentserve.layers.sparse_attention import SparseMLA
 from latentserve.models.decoder import Decoder, Predictor
+from latentserve.models.deepseek import MtpLayer
+from latentserve.models.selection_reuse import SelectionReuse
 from latentserve.models.source import ModelSource
 from latentserve.ops.batch import Batch
 from latentserve.options import Speculation
+
+Forward = Callable[[Tensor, Batch, Cache], Tensor]  # as `Predictor.forward`
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Drafter:
     network: Predictor
     lookahead: int  # 1 if its row at a position takes in the next position's token, else 0
     loader: Loader | None = None  # of the weights that are not in the target's checkpoint
+    later: Forward | None = None  # for the drafts after the first, if they take another path than `network.forward`
 
 
 class _WholeModel:
@@ -52,6 +59,10 @@ def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Dr
         raise ConfigError(f"The multi-token prediction layer cannot be used. {error} {remedy}") from None
     if layer is None:
         raise ConfigError(f"{source.options.model} has no multi-token prediction layer. {remedy}")
+    reuses = speculation.num_speculative_tokens > 1 and source.raw.flag("index_share_for_mtp_iteration", False)
+    if reuses and isinstance(layer, MtpLayer) and isinstance(layer.blocks[0], SparseMLA):
+        reuse = SelectionReuse(layer, builder.dtype)
+        return Drafter(reuse, lookahead=1, later=reuse.later)
     return Drafter(layer, lookahead=1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.models.drafters import Drafter
+from latentserve.models.drafters import Drafter, Forward
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.acceptance import Frontier
@@ -22,22 +22,49 @@ class Verified(NamedTuple):
     last_rows: Tensor  # for each sequence among them, the last that was kept
 
 
+class _Pass:
+    """One way through the network, with its graphs."""
+
+    def __init__(self, forward: Forward, cache: Cache, last_tokens: Tensor, page_table: Tensor) -> None:
+        self._forward, self._cache, self._tables = forward, cache, (last_tokens, page_table, cache.page_size)
+        self.graphs: list[Graph] = []
+        self._states = torch.empty(0)  # the graphs' input
+
+    def capture_graphs(self, shapes: list[Shape], like: Tensor, max_length: int) -> None:
+        """`like` has the states of the largest shape."""
+
+        def forward(packed: Tensor, shape: Shape) -> Tensor:
+            return self._launch(self._states[: shape.tokens], packed, shape, Outline(max_length))
+
+        self._states = torch.zeros_like(like)
+        self.graphs = capture(shapes, forward, like.device)
+
+    def run(self, step: LoadedStep, states: Tensor, reads_states: bool) -> Tensor:
+        if step.graph is None:
+            return self._launch(states, step.packed, step.shape, step.inputs.outline)
+        if reads_states:
+            self._states[: len(states)] = states
+        step.graph.graph.replay()
+        return step.graph.hidden
+
+    def _launch(self, states: Tensor, packed: Tensor, shape: Shape, outline: Outline) -> Tensor:
+        return self._forward(states, unpack(packed, shape, outline, *self._tables), self._cache)
+
+
 class Proposer:
     def __init__(
         self, drafter: Drafter, cache: Cache, frontier: Frontier, sampler: SamplerState, page_table: Tensor
     ) -> None:
         self._network, self._lookahead = drafter.network, drafter.lookahead
-        self._cache, self._frontier, self._sampler_state, self._page_table = cache, frontier, sampler, page_table
-        self._device = page_table.device
-        self._graphs: list[Graph] = []
-        self._states = torch.empty(0)  # the graphs' input
+        self._frontier, self._sampler_state, self._device = frontier, sampler, page_table.device
+        self._first = _Pass(drafter.network.forward, cache, sampler.last_tokens, page_table)
+        self._later = _Pass(drafter.later, cache, sampler.last_tokens, page_table) if drafter.later else self._first
 
     def capture_graphs(self, targets: list[Graph], max_length: int) -> None:
-        def forward(packed: Tensor, shape: Shape) -> Tensor:
-            return self._forward(self._states[: shape.tokens], packed, shape, Outline(max_length))
-
-        self._states = torch.zeros_like(self._network.start(targets[-1].hidden))
-        self._graphs = capture([graph.shape for graph in targets], forward, self._device)
+        shapes = [graph.shape for graph in targets]
+        self._first.capture_graphs(shapes, self._network.start(targets[-1].hidden), max_length)
+        if self._later is not self._first:
+            self._later.capture_graphs(shapes, self._first.graphs[-1].hidden, max_length)
 
     def propose(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> None:
         """Leave in the frontier the drafts that each `Work` asks for."""
@@ -66,7 +93,7 @@ class Proposer:
     def _extend(self, step: LoadedStep, hidden: Tensor, verified: Verified | None) -> Tensor:
         """Run over the target's spans. The cache rows of rejected drafts are overwritten later, as the target's are."""
         if step.graph is not None:
-            graph = next(each for each in self._graphs if each.shape == step.shape)
+            graph = next(each for each in self._first.graphs if each.shape == step.shape)
             step = step._replace(packed=graph.packed.copy_(step.packed), graph=graph)
         if self._lookahead:
             token_ids, tokens = step.columns()[0], step.inputs.shape.tokens
@@ -75,7 +102,7 @@ class Proposer:
                 token_ids[:tokens] = to_device(following, self._device)
             if verified is not None:
                 token_ids[verified.rows] = verified.sampled
-        return self._run(step, self._network.start(hidden))
+        return self._first.run(step, self._network.start(hidden), reads_states=bool(self._lookahead))
 
     def _decode(self, work: list[Work], made: int, states: Tensor) -> Tensor:
         """A decode step of the drafter, on each sequence's newest token in the frontier."""
@@ -83,18 +110,6 @@ class Proposer:
         spans = [
             Work(each.slot, each.start + len(each.token_ids) + offset, [LAST_SAMPLED - made], False) for each in work
         ]
-        step = load(StepInputs(spans), self._graphs, self._device)
+        step = load(StepInputs(spans), self._later.graphs, self._device)
         step.resume(self._frontier, self._lookahead)
-        return self._run(step, states)
-
-    def _run(self, step: LoadedStep, states: Tensor) -> Tensor:
-        if step.graph is None:
-            return self._forward(states, step.packed, step.shape, step.inputs.outline)
-        if self._lookahead:
-            self._states[: len(states)] = states
-        step.graph.graph.replay()
-        return step.graph.hidden
-
-    def _forward(self, states: Tensor, packed: Tensor, shape: Shape, outline: Outline) -> Tensor:
-        tables = self._sampler_state.last_tokens, self._page_table, self._cache.page_size
-        return self._network.forward(states, unpack(packed, shape, outline, *tables), self._cache)
+        return self._later.run(step, states, reads_states=bool(self._lookahead))
