@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, Protocol
 
 import torch
@@ -65,6 +66,16 @@ class Relay(Protocol):
     def send(self, link: Group, batch: Batch) -> None: ...
 
     def receive(self, link: Group, batch: Batch) -> None: ...
+
+
+class Tap(Protocol):
+    """Reads the stream between blocks within the decoder's step, for a drafter."""
+
+    stops: list[int]  # ascending: how many of the stage's blocks run before each reading
+
+    def read(self, stream: Tensor) -> Tensor: ...
+
+    def finish(self, readings: list[Tensor], batch: Batch, cache: Cache) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -138,8 +149,11 @@ class Decoder:
         self._stream = architecture.stream(builder.dtype, layers.start)
         self._relay_in = None if is_first else architecture.relay(layers.start)
         self._relay_out = None if self.is_last else architecture.relay(layers.stop)
+        self.tap: Tap | None = None
+        self.layer_starts = {layers.start: 0}  # the index of each layer's first block, and the end of the last layer
         for index in layers:
             self.blocks += architecture.layer(builder / architecture.layers_name / index, index)
+            self.layer_starts[index + 1] = len(self.blocks)
         if not self.is_last:
             return
         self.exit = architecture.exit(builder)
@@ -161,7 +175,7 @@ class Decoder:
                 self._relay_in.receive(self._stage.inlet, batch)
             shape, dtype = self._stream
             x = self._stage.inlet.broadcast(batch.token_ids.new_empty(len(batch.token_ids), *shape, dtype=dtype))
-        x = self.run(self.blocks, x, batch, cache)
+        x = self._run_tapped(self.tap, x, batch, cache) if self.tap else self.run(self.blocks, x, batch, cache)
         if self._stage.outlet is None:
             return x
         if self._relay_out:
@@ -176,6 +190,16 @@ class Decoder:
             else:
                 inputs, shares = read_streams(x, block.mhc)
                 x = write_streams(x, self._join(block, inputs, batch, cache, residual=None), shares)
+        return x
+
+    def _run_tapped(self, tap: Tap, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        readings = []
+        for start, stop in pairwise([0, *tap.stops, None]):
+            if blocks := self.blocks[start:stop]:
+                x = self.run(blocks, x, batch, cache)
+            if stop is not None:
+                readings.append(tap.read(x))
+        tap.finish(readings, batch, cache)
         return x
 
     def _join(self, block: Block, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
