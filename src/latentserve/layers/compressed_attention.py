@@ -15,12 +15,12 @@ from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.reference import Pooling, compress, select_all_entries
 from latentserve.ops.compress.window import (
+    decode_windows,
     keep_last_rows,
     prefill_windows,
     prepare_heads,
     ring_history,
     rotate_back,
-    select_ring_rows,
 )
 from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.kv.rows import CacheRows
@@ -161,7 +161,7 @@ class CompressedAttention(Block):
             sparse_attention(q[tokens], None, sources, q.shape[-1] ** -0.5, self.sinks, decode=decode, out=out[tokens])
 
         if decodes:
-            selection = batch.once(("ring rows", window), lambda: select_ring_rows(batch, window, ring.shape[1]))
+            selection = decode_windows(batch, window, ring.shape[1])
             attend(slice(decodes), (CacheRows(ring.flatten(0, 1)), selection), decode=True)
         if batch.prefill_spans:
             attend(slice(decodes, None), prefill_windows(ring, keys, batch, window), decode=False)

@@ -4,6 +4,8 @@ Decode spans write to a ring before they read it, within a kernel that has the r
 decode span beside the rows that are looked back on. Prefill spans read it first, and end with `keep_last_rows`.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -62,6 +64,18 @@ def select_ring_rows(batch: Batch, window: int, capacity: int) -> Selection:
     rows = slots.clamp(min=0)[:, None] * capacity + seen % capacity
     firsts = torch.arange(decode_tokens, device=slots.device) * window
     return Selection(rows.flatten().int(), torch.stack([firsts, counts], 1).int())
+
+
+def decode_windows(batch: Batch, window: int, capacity: int) -> Selection:
+    """`select_ring_rows`, once for all layers."""
+    return batch.once(("ring rows", window), lambda: select_ring_rows(batch, window, capacity))
+
+
+def share_windows(batch: Batch, ends: Tensor, window: int, block: int, capacity: int) -> None:
+    """From now on in this batch, a token sees its whole block, which ends at `ends`, and the window before that."""
+    batch.once(
+        ("ring rows", window), lambda: select_ring_rows(replace(batch, positions=ends), window + block, capacity)
+    )
 
 
 def prefill_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tuple[CacheRows, Selection]:
