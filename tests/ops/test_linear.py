@@ -38,7 +38,7 @@ def test_linear_with_norm_gives_float32_and_the_normed_input(tokens):
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-@pytest.mark.parametrize("limit", [None, 0.5])
+@pytest.mark.parametrize("limit", [None, 0.5, (1.5, 2.5)])
 def test_gated_linear(tokens, limit):
     rows, columns = SIZES[0] if limit else SIZES[1]
     x, weight, norm = rand(tokens, columns), random_weight(rows, columns), random_norm(columns)
@@ -61,7 +61,8 @@ def test_thin_gemms_are_split_along_k(tokens, monkeypatch):
     got = linear.kernel(x, weight, residual=residual)
     assert_close(got, linear.reference(x, weight, residual=residual))
     assert torch.equal(got, linear.kernel(x, weight, residual=residual))
-    assert_close(gated_linear.kernel(x, weight, limit=0.5), gated_linear.reference(x, weight, limit=0.5))
+    limit = 0.5 if tokens == 3 else (4.0, 25.0)
+    assert_close(gated_linear.kernel(x, weight, limit=limit), gated_linear.reference(x, weight, limit=limit))
     x = rand(tokens, 2, 3344)
     assert_close(grouped_linear.kernel(x, weight, skip=6), grouped_linear.reference(x, weight, skip=6))
     assert summed.call_count == 4

@@ -5,7 +5,7 @@ from torch import Tensor
 from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Block, Builder
 from latentserve.ops.batch import Batch
-from latentserve.ops.gemm.reference import gated_linear, linear
+from latentserve.ops.gemm.reference import Limit, gated_linear, linear
 from latentserve.ops.norm.reference import Norm
 
 ProjectionNames = tuple[str, str, str]  # gate, up, down
@@ -22,7 +22,7 @@ class MLP(Block):
         intermediate_size: int,
         norm: Norm | None,
         names: ProjectionNames = USUAL_NAMES,
-        limit: float | None = None,
+        limit: Limit = None,
     ) -> None:
         self.norm, self.limit = norm, limit
         self.gate_up = builder.stack(*(builder.part(name, intermediate_size, hidden, "rows") for name in names[:2]))

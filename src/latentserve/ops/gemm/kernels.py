@@ -9,6 +9,7 @@ from latentserve.ops.gemm import tiles
 from latentserve.ops.gemm.dequantise import dequantise
 from latentserve.ops.gemm.matmul import matmul
 from latentserve.ops.gemm.matvec import matvec
+from latentserve.ops.gemm.reference import Limit
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.quant.kernels import prepare_input, quantise_grouped, quantise_into, quantises_input
 from latentserve.ops.quant.reference import QuantisedInput
@@ -66,7 +67,7 @@ def long_linear(x: Tensor, weight: Weight) -> Tensor:
     return out
 
 
-def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: float | None = None) -> Tensor:
+def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: Limit = None) -> Tensor:
     x, tokens = dense_rows(x), x.shape[0]
     out = x.new_empty(tokens, weight.rows // 2)
     if tiles.takes_vectors(weight, tokens):

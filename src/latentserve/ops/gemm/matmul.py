@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
+from latentserve.ops.gemm.reference import Limit
 from latentserve.ops.gemm.split_k import count_splits, sum_splits
 from latentserve.ops.gemm.tiles import Tile
 from latentserve.ops.gemm.weight_loads import (
@@ -178,7 +179,7 @@ def matmul(
     *,
     residual: Tensor | None = None,
     gated: bool = False,
-    limit: float | None = None,
+    limit: Limit = None,
     assignment: Assignment | None = None,
 ) -> None:
     """Like `matvec`, with an assignment in place of the ids. What it writes for a pair without an expert is undefined.
@@ -214,7 +215,7 @@ def _launch(
     splits: int,
     residual: Tensor | None,
     gated: bool,
-    limit: float | None,
+    limit: Limit,
     assignment: Assignment | None,
 ) -> None:
     """With splits, `out` is the first of as many that follow each other."""

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.ops.gemm.reference import Limit
 from latentserve.ops.gemm.tiles import VectorTile
 from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, slot_of, swiglu, weight_arguments
 from latentserve.ops.norm.kernels import normalise
@@ -145,7 +146,7 @@ def matvec(
     normed: Tensor | None = None,
     residual: Tensor | None = None,
     gated: bool = False,
-    limit: float | None = None,
+    limit: Limit = None,
     ids: Tensor | None = None,
     slots: Tensor | None = None,
     experts: int = 0,

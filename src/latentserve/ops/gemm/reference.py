@@ -8,6 +8,9 @@ from latentserve.ops.norm.reference import Norm, rms_norm
 from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.weight import Weight
 
+# Of SwiGLU: one hard limit, or a soft one for the gate and another for `up`, which is Kimi K3's "situ".
+Limit = float | tuple[float, float] | None
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _ONEDNN_ELEMENTS = 1 << 18  # for a smaller matrix, setting it up costs more than it saves
 
@@ -19,9 +22,12 @@ def gemm(x: Tensor, matrix: Tensor) -> Tensor:
     return functional.linear(x, matrix)
 
 
-def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
-    """gate_up: [tokens, 2 * intermediate]. The limit caps the gate from above, and `up` on both sides."""
+def swiglu(gate_up: Tensor, limit: Limit = None) -> Tensor:
+    """gate_up: [tokens, 2 * intermediate]. A hard limit caps the gate from above, and `up` on both sides."""
     gate, up = gate_up.float().chunk(2, -1)
+    if isinstance(limit, tuple):
+        soft_gate, soft_up = (bound * (x / bound).tanh() for x, bound in zip((gate, up), limit, strict=True))
+        return (soft_gate * gate.sigmoid() * soft_up).to(gate_up.dtype)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (functional.silu(gate) * up).to(gate_up.dtype)
@@ -46,7 +52,7 @@ def linear(
 
 
 @operation(kernel="latentserve.ops.gemm.kernels:gated_linear")
-def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: float | None = None) -> Tensor:
+def gated_linear(x: Tensor, weight: Weight, *, norm: Norm | None = None, limit: Limit = None) -> Tensor:
     """SwiGLU, for a weight that stacks the gate's rows on those of `up`: [tokens, rows / 2]."""
     return swiglu(linear.reference(x, weight, norm=norm), limit)
 

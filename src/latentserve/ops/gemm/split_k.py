@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.gemm import tiles
+from latentserve.ops.gemm.reference import Limit
 from latentserve.ops.gemm.weight_loads import swiglu
 from latentserve.ops.runtime.launch import cdiv, launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -57,7 +58,7 @@ def _sum_splits(
     tl.store(out + row * outputs + columns, result, inside)
 
 
-def sum_splits(partials: Tensor, out: Tensor, residual: Tensor | None, gated: bool, limit: float | None) -> None:
+def sum_splits(partials: Tensor, out: Tensor, residual: Tensor | None, gated: bool, limit: Limit) -> None:
     """partials: [splits, *out.shape], or with gate and up side by side in the last dimension."""
     outputs = out.shape[-1]
     launch(

@@ -83,12 +83,27 @@ def output_rows(block: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, GAT
     return rows.to(tl.int64)
 
 
+@triton.constexpr_function
+def _is_soft(limit: Any) -> bool:
+    return limit is not None and not isinstance(limit, int | float)
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
+    """BOUND * tanh(x / BOUND)."""
+    return tl.sigmoid(x * (2 / BOUND)) * (2 * BOUND) - BOUND
+
+
 @triton.jit
 def swiglu(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    if LIMIT is not None:
-        gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `minimum`, this keeps a NaN
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    return gate * tl.sigmoid(gate) * up
+    if _is_soft(LIMIT):
+        result = _soft_cap(gate, LIMIT[0]) * tl.sigmoid(gate) * _soft_cap(up, LIMIT[1])
+    else:
+        if LIMIT is not None:
+            gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `minimum`, this keeps a NaN
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        result = gate * tl.sigmoid(gate) * up
+    return result
 
 
 @triton.jit

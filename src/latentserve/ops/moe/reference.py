@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.ops.gemm.reference import gemm, swiglu
+from latentserve.ops.gemm.reference import Limit, gemm, swiglu
 from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.weight import Weight
 
@@ -72,7 +72,7 @@ def _best(values: Tensor, count: int) -> Tensor:
 class Experts(NamedTuple):
     gate_up: Weight  # [number * 2 * intermediate, hidden]: each expert's gate rows, then its up rows
     down: Weight  # [number * hidden, intermediate]
-    limit: float | None = None  # see `swiglu`
+    limit: Limit = None  # see `swiglu`
     shared: int = 0  # a hint for prefetching: each token's last choices are this many last experts
     ranks: int = 1  # a hint for the tiles: the choices spread over this many ranks, and those of the others are -1
     # If set, the weights' tensors are a pool of slots, each one expert's rows, and are longer or shorter than `rows`.
