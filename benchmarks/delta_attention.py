@@ -33,7 +33,7 @@ def make_call(sequences: int, length: int, device: str = "cuda") -> Callable[[],
     packed = torch.from_numpy(step.pack(step.shape)).to(device)
     with use_kernels(False):
         batch = unpack(packed, step.shape, step.outline, zeros(sequences), zeros(sequences, 256), 64)
-    inputs = KDAInputs(draw(tokens, 3, HEADS, WIDTH), draw(tokens, 2, HEADS, WIDTH), draw(tokens, HEADS))
+    inputs = KDAInputs(draw(tokens, 3, HEADS, WIDTH), *draw(tokens, 2, HEADS, WIDTH).unbind(1), draw(tokens, HEADS))
     small = [draw(*shape, dtype=torch.float32) for shape in [*[(channels, TAPS)] * 3, (HEADS,), (channels,)]]
     weights, out = KDAWeights(*small, Norm(draw(WIDTH), 1e-5)), draw(tokens, HEADS, WIDTH)
     copies = max(2, STATE_BYTES // (sequences * channels * WIDTH * 4)) if length <= DECODE_SPAN else 1

@@ -33,8 +33,9 @@ def random_weights(heads=HEADS, width=WIDTH, log_rate=0.0, decay_bias=-3.0):
 
 
 def random_inputs(tokens, heads=HEADS, width=WIDTH):
-    qkv, gates, beta = (padded(rand(tokens, columns)) for columns in (3 * heads * width, 2 * heads * width, heads))
-    return KDAInputs(qkv.unflatten(1, (3, heads, width)), gates.unflatten(1, (2, heads, width)), beta)
+    qkv, gate, beta = (padded(rand(tokens, columns)) for columns in (3 * heads * width, heads * width, heads))
+    gates = rand(tokens, heads, width), gate.unflatten(1, (heads, width))  # with different strides
+    return KDAInputs(qkv.unflatten(1, (3, heads, width)), *gates, beta)
 
 
 def unwritten_cache(slots, drafts=0, heads=HEADS, width=WIDTH, device=DEVICE, dtype=DTYPE):
@@ -172,12 +173,12 @@ def test_long_prompt(tokens, decay_bias):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "drafts"), [(32, 0), (32, 3), (16, 0), (8, 0)])
+@pytest.mark.parametrize(("heads", "drafts"), [(32, 0), (32, 3), (16, 0), (12, 0), (8, 0)])
 def test_published_shapes_match_and_repeat_bit_for_bit(heads, drafts):
     """Each of these is compiled on its own. They fill the card, so that a race would show."""
     batch = make_batch([(9, 1), (70, 4), (0, 700), (64, 1343)], DEVICE)
     qkv, _, beta = rand(2048, 3 * heads * 128 + 256 + heads).split([3 * heads * 128, 256, heads], 1)
-    inputs = KDAInputs(qkv.unflatten(1, (3, heads, 128)), rand(2048, 2, heads, 128), beta)
+    inputs = KDAInputs(qkv.unflatten(1, (3, heads, 128)), *rand(2048, 2, heads, 128).unbind(1), beta)
     weights, before = random_weights(heads), used_cache(batch, drafts, heads=heads)
     caches = [KDACache(*(tensor.clone() for tensor in before)) for _ in range(20)]
     first, *others = (run("kernel", inputs, weights, cache, batch) for cache in caches)
@@ -238,7 +239,7 @@ def launch_at_full_size(floor=None):
     with torch.device("cpu"):
         batch = make_batch([(5, 2), (0, 100)], "cpu")
     batch.spans = batch.spans.to("meta")
-    shapes = (3, heads, width), (2, heads, width), (heads,)
+    shapes = (3, heads, width), (heads, width), (heads, width), (heads,)
     inputs = KDAInputs(*(torch.empty(102, *shape, dtype=half) for shape in shapes))
     weights = random_weights(heads, width)
     weights = weights._replace(norm=weights.norm._replace(weight=weights.norm.weight.to(half)))

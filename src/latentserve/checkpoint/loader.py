@@ -100,7 +100,7 @@ class Loader:
         stored_as: Sequence[tuple[int, ...]] = (),
         below: int | None = None,
     ) -> Tensor:
-        """An unquantised tensor, or some of its rows. `stored_as` lists other shapes that hold the same elements.
+        """An unquantised tensor, or some of its rows. `stored_as` lists other shapes that begin with the same elements.
 
         A tensor of indices, which kernels use as addresses, must lie in `range(below)`.
         """
@@ -111,7 +111,7 @@ class Loader:
         def place(whole: Tensor) -> None:
             if below is not None and not 0 <= whole.min().item() <= whole.max().item() < below:
                 raise ConfigError(f"Tensor {name} has indices outside 0 to {below - 1}. {_REMEDY}")
-            target.copy_(whole.view(shape)[rows.start : rows.stop])
+            target.copy_(whole.reshape(-1, *shape[1:])[rows.start : rows.stop])
 
         if self._headers is not None:
             kinds = _PLAIN_DTYPES if dtype.is_floating_point else _INTEGER_DTYPES

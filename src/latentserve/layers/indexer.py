@@ -29,7 +29,7 @@ class IndexerConfig:
     heads: int
     head_dim: int
     top_k: int  # tokens
-    rope: RopeConfig | None  # None with pools
+    rope: RopeConfig | None  # always None with pools
     pool: int = 1  # tokens that share a key. Those of a token's own unfinished pool are selected beside `top_k`.
 
 

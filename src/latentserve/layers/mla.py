@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,13 +29,13 @@ class MLAConfig:
     rope: RopeConfig | None
     scale: float
     latent_norm_eps: float
-    gated: bool = False  # each head's output is scaled by a sigmoid of the input
+    gate: Literal["head", "channel"] | None = None  # what of the output is scaled by a sigmoid of the input
 
 
 class MLA(Block):
     piecewise = True
 
-    def __init__(self, builder: Builder, config: MLAConfig, norm: Norm) -> None:
+    def __init__(self, builder: Builder, config: MLAConfig, norm: Norm | None) -> None:
         self.config, self.norm = config, norm
         self.heads = len(builder.group.share(config.heads, "attention heads"))
         self.row_dim = config.kv_rank + config.rope_dim
@@ -52,9 +53,9 @@ class MLA(Block):
         self.kv_up = builder.linear("kv_b_proj", kv_rows, config.kv_rank, "rows")
         self.out = builder.output("o_proj", config.hidden, config.heads * config.v_dim)
         self.gate = None
-        if config.gated:
-            gate = builder.part("g_proj", config.heads, config.hidden, "rows")
-            self.gate = builder.loader.matrix([gate], quantisable=False)
+        if config.gate:
+            gates = config.heads * (config.v_dim if config.gate == "channel" else 1)
+            self.gate = builder.loader.matrix([builder.part("g_proj", gates, config.hidden, "rows")], quantisable=False)
         self.rope = config.rope.build(builder.device) if config.rope else None
         self.latents = KVCache(builder, self.row_dim, parts=2 if config.rope_dim else 1)
 
@@ -62,8 +63,13 @@ class MLA(Block):
         q, kv = self.project(x)
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
         batch.by_span(partial(self.attend, cache), q, kv, out)
+        return self.project_out(x, out, residual)
+
+    def project_out(self, x: Tensor, out: Tensor, residual: Tensor | None) -> Tensor:
         if self.gate is not None:
-            out *= linear(x, self.gate, norm=self.norm, out_dtype=torch.float32).sigmoid_()[..., None]
+            out *= (
+                linear(x, self.gate, norm=self.norm, out_dtype=torch.float32).sigmoid_().unflatten(1, (self.heads, -1))
+            )
         return linear(out.flatten(1), self.out, residual=residual)
 
     def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:

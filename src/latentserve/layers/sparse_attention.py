@@ -11,7 +11,7 @@ from latentserve.layers.builder import Builder
 from latentserve.layers.indexer import Indexer, IndexerConfig
 from latentserve.layers.mla import MLA, MLAConfig
 from latentserve.ops.batch import SCRATCH_BYTES, Batch
-from latentserve.ops.gemm.reference import grouped_linear, linear
+from latentserve.ops.gemm.reference import grouped_linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.reference import (
@@ -25,7 +25,7 @@ class SparseMLA(MLA):
     """The first `top_k` tokens of a sequence select everything, so their prefill is dense, which is cheaper."""
 
     def __init__(
-        self, builder: Builder, config: MLAConfig, indexer: IndexerConfig, norm: Norm, shared: bool = False
+        self, builder: Builder, config: MLAConfig, indexer: IndexerConfig, norm: Norm | None, shared: bool = False
     ) -> None:
         """A `shared` layer has no indexer. It reads, in its own cache, the rows that the latest indexer selected."""
         super().__init__(builder, config, norm)
@@ -47,12 +47,13 @@ class SparseMLA(MLA):
         if self.indexer is None:
             q, kv = self.project(x)
         else:
-            normed, q_normed = x.new_empty(x.shape), x.new_empty(len(x), self.indexer.config.q_rank)
+            normed = x.new_empty(x.shape) if self.norm else None
+            q_normed = x.new_empty(len(x), self.indexer.config.q_rank)
             q, kv = self.project(x, normed, q_normed)
-            for_indexer = [*self.indexer.project(normed), q_normed]
+            for_indexer = [*self.indexer.project(x if normed is None else normed), q_normed]
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
         batch.by_span(partial(self._select_and_attend, cache), q, kv, out, *for_indexer)
-        return linear(out.flatten(1), self.out, residual=residual)
+        return self.project_out(x, out, residual)
 
     def _select_and_attend(
         self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor, *for_indexer: Tensor

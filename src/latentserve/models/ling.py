@@ -56,9 +56,9 @@ def read(raw: RawConfig) -> Ling:
     return Ling(
         sizes=sizes,
         kda=KDAConfig(
-            sizes.hidden, raw.integer("num_attention_heads"), head_dim, sizes.norm_eps, floor, low_rank_gates=False
+            sizes.hidden, raw.integer("num_attention_heads"), head_dim, sizes.norm_eps, floor, low_rank_gates=""
         ),
-        mla=replace(read_mla(rotated, sizes.hidden), gated=True),
+        mla=replace(read_mla(rotated, sizes.hidden), gate="head"),
         moe=replace(read_moe(raw, sizes.hidden), bias_name="gate.expert_bias", routed_names=USUAL_NAMES),
         intermediate_size=raw.integer("intermediate_size"),
         is_kda=_read_kda_layers(raw, sizes.layers),

@@ -73,10 +73,11 @@ def _kda_recurrent(
 
     for step in range(length):
         position, row = start + step, first_row + step
-        qkv, gates = inputs.qkv + row * strides[0] + channels, inputs.gates + row * strides[1] + channels
+        qkv = inputs.qkv + row * strides[0] + channels
         new_q, new_k, new_v = tl.load(qkv), tl.load(qkv + CHANNELS), tl.load(qkv + 2 * CHANNELS)
-        decay_gate, out_gate = tl.load(gates), tl.load(gates + CHANNELS)
-        beta = common.sigmoid(tl.load(inputs.beta + row * strides[2] + head).to(tl.float32))
+        decay_gate = tl.load(inputs.decay_gate + row * strides[1] + channels)
+        out_gate = tl.load(inputs.out_gate + row * strides[2] + channels)
+        beta = common.sigmoid(tl.load(inputs.beta + row * strides[3] + head).to(tl.float32))
         _store_three(
             common.ring_row(cache.recent, slot, position, RECENT, CHANNELS) + channels, new_q, new_k, new_v, CHANNELS
         )

@@ -31,7 +31,8 @@ class KDAInputs(NamedTuple):
     """Projections of the whole batch, before any activation. Each is contiguous within a token."""
 
     qkv: Tensor  # [tokens, 3, heads, head_dim]
-    gates: Tensor  # [tokens, 2, heads, head_dim]: of the decay, then of the output
+    decay_gate: Tensor  # [tokens, heads, head_dim]
+    out_gate: Tensor  # the same
     beta: Tensor  # [tokens, heads]
 
 
@@ -103,7 +104,7 @@ def _run_span(
 ) -> Tensor:
     q, k, v = _convolve(inputs.qkv[span.rows], weights, cache.recent[span.slot], span).unbind(1)
     q, k = (x * (x.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
-    decay_gate, out_gate = inputs.gates[span.rows].float().unbind(1)
+    decay_gate, out_gate = inputs.decay_gate[span.rows].float(), inputs.out_gate[span.rows].float()
     biased, rate = decay_gate + weights.decay_bias.view_as(q[0]), weights.log_rate.exp()[:, None]
     decay = (-rate * functional.softplus(biased) if floor is None else floor * (rate * biased).sigmoid()).exp()
     beta = inputs.beta[span.rows, :, None].float().sigmoid()

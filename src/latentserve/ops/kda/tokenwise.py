@@ -57,7 +57,8 @@ def activate(
         v = _convolve(source, weights.v_taps, 2, STRIDES[0], HEADS, HEAD_DIM, DRAFTS)
         tl.store(activated.v + first + cells, v, real)
     else:
-        gate = tl.load(inputs.gates + row * STRIDES[1] + head * HEAD_DIM + (steps * STRIDES[1] + lanes), real, 0.0)
+        gates = inputs.decay_gate + row * STRIDES[1] + head * HEAD_DIM
+        gate = tl.load(gates + (steps * STRIDES[1] + lanes), real, 0.0)
         rate = common.log2_rate(weights, head)
         g = common.log2_decay(gate + tl.load(weights.decay_bias + head * HEAD_DIM + lanes), rate, FLOOR)
         tl.store(activated.g + first + cells, tl.maximum(g, STRONGEST_DECAY), real)
@@ -113,7 +114,7 @@ def finish(
     offsets, channels = done + tl.arange(0, CHUNK)[:, None], head * HEAD_DIM + lanes
     rows, real = first_row + offsets, offsets < length
     cells = out + rows * CHANNELS + channels
-    gate = tl.load(inputs.gates + rows * STRIDES[1] + CHANNELS + channels, real, 0.0)
+    gate = tl.load(inputs.out_gate + rows * STRIDES[2] + channels, real, 0.0)
     x = tl.load(cells, real, 0.0).to(tl.float32)
     tl.store(cells, common.gated_norm(x, gate, tl.load(weights.norm.weight + lanes), weights.norm.eps), real)
 
