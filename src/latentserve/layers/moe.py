@@ -1,6 +1,7 @@
 """The MoE block: a router, routed experts and shared experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,14 @@ from latentserve.layers.builder import RESIDUAL_GAIN, Block, Builder
 from latentserve.layers.mlp import MLP, USUAL_NAMES, ProjectionNames
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
-from latentserve.ops.gemm.reference import linear
+from latentserve.ops.gemm.reference import Limit, linear
 from latentserve.ops.moe.reference import Experts, Routing, route, run_experts
-from latentserve.ops.norm.reference import Norm
+from latentserve.ops.norm.reference import Norm, rms_norm
+
+
+class LatentConfig(NamedTuple):
+    width: int
+    norm_eps: float
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,25 @@ class MoEConfig:
     bias_name: str | None  # of the router's selection bias, if it has one
     routed_names: ProjectionNames = USUAL_NAMES
     shared_names: ProjectionNames = USUAL_NAMES
-    limit: float | None = None
+    limit: Limit = None
+    latent: LatentConfig | None = None  # if the routed experts work on a narrower vector than `hidden`
+
+
+class LatentProjections:
+    """Into the routed experts' width, and back through a norm."""
+
+    def __init__(self, builder: Builder, config: LatentConfig, hidden: int) -> None:
+        self._group, self._share = builder.group, builder.group.share(config.width, "channels of the experts' input")
+        down = builder.part("routed_expert_down_proj", config.width, hidden)
+        up = builder.part("routed_expert_up_proj", hidden, config.width, "columns")
+        self.down = builder.loader.matrix([down], quantisable=False)
+        self.norm = builder.norm("routed_expert_norm", config.width, config.norm_eps)
+        self.up = builder.loader.matrix([up], gain=RESIDUAL_GAIN, quantisable=False)
+
+    def widen(self, partial_sum: Tensor, residual: Tensor | None) -> Tensor:
+        """The norm needs the ranks' whole sum. Each then widens its share of the channels, into a partial sum."""
+        normed = rms_norm(self._group.all_reduce(partial_sum), self.norm)
+        return linear(normed[:, self._share.start : self._share.stop], self.up, residual=residual)
 
 
 class MoE(Block):
@@ -34,7 +58,9 @@ class MoE(Block):
 
     piecewise = True
 
-    def __init__(self, builder: Builder, config: MoEConfig, norm: Norm, hash_table: Tensor | None = None) -> None:
+    def __init__(
+        self, builder: Builder, config: MoEConfig, norm: Norm | None, hash_table: Tensor | None = None
+    ) -> None:
         """`hash_table`, [vocabulary, top_k], names each token's experts. The router then only weighs them."""
         self.config, self.norm, self.hash_table = config, norm, hash_table
         self.router = builder.loader.matrix([builder.part("gate", config.routed, config.hidden)], quantisable=False)
@@ -42,11 +68,13 @@ class MoE(Block):
 
         self._ranks = ranks = builder.expert_ranks
         owned, home = (ranks.owned(config.routed), builder.unsplit()) if ranks else (range(config.routed), builder)
-        parts = [_expert_parts(home / "experts" / e, config, config.routed_names) for e in owned]
+        self.latent = LatentProjections(builder, config.latent, config.hidden) if config.latent else None
+        narrowed = replace(config, hidden=config.latent.width) if config.latent else config
+        parts = [_expert_parts(home / "experts" / e, narrowed, config.routed_names) for e in owned]
         within = builder / "shared_experts"
         shared = [_expert_parts(within, config, config.shared_names, e, config.shared) for e in range(config.shared)]
         self.shared, self.joined = None, 0
-        if shared and not ranks and builder.loader.stackable(parts[0][2], shared[-1][2]):
+        if shared and not ranks and not self.latent and builder.loader.stackable(parts[0][2], shared[-1][2]):
             parts, self.joined = parts + shared, config.shared
         elif shared:
             size = config.shared * config.intermediate_size
@@ -63,8 +91,8 @@ class MoE(Block):
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
         chosen = None if self.hash_table is None else embed(batch.token_ids, self.hash_table)
-        normed = x.new_empty(x.shape)
-        logits = linear(x, self.router, norm=self.norm, normed=normed, out_dtype=torch.float32)
+        normed = x.new_empty(x.shape) if self.norm else x
+        logits = linear(x, self.router, norm=self.norm, normed=normed if self.norm else None, out_dtype=torch.float32)
         routing = self.config.routing
         ids, weights = route(logits, routing, batch.token_slots, bias=self.bias, chosen=chosen, shared=self.joined)
         if self.counter is not None:
@@ -72,9 +100,14 @@ class MoE(Block):
             self.counter.index_add_(0, routed.clamp(min=0), (routed >= 0).long())
         if self.shared is not None:
             residual = self.shared(normed, batch, cache, residual)
+        if self.latent is None:
+            return self._routed(normed, ids, weights, residual, batch)
+        return self.latent.widen(self._routed(linear(normed, self.latent.down), ids, weights, None, batch), residual)
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
         if self._ranks:
-            return self._ranks.run(normed, ids, weights, self.experts, residual, batch)
-        return run_experts(normed, ids, weights, self.experts, residual)
+            return self._ranks.run(x, ids, weights, self.experts, residual, batch)
+        return run_experts(x, ids, weights, self.experts, residual)
 
 
 def _expert_parts(
