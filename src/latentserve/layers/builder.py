@@ -12,6 +12,7 @@ from latentserve.cache.storage import Storage
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Init, Loader, Part, constant
 from latentserve.ops.batch import Batch
+from latentserve.ops.depth.reference import DepthConnection
 from latentserve.ops.mhc.reference import StreamMixer
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
@@ -30,6 +31,7 @@ class Block(ABC):
     """Attention or a feed-forward network, with the norm before it. The decoder joins its output to the stream."""
 
     mhc: StreamMixer | None = None  # the hyper-connection that replaces its residual connection, if any
+    depth: DepthConnection | None = None  # or the attention over depth that does. All blocks then have one.
 
     @property
     @abstractmethod

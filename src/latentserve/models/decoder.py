@@ -12,6 +12,7 @@ from torch import Tensor
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import normal
 from latentserve.layers.builder import Block, Builder
+from latentserve.layers.depth import run_over_depth
 from latentserve.models.raw_config import RawConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
@@ -32,8 +33,8 @@ class Sizes:
     tied_head: bool
 
     @classmethod
-    def read(cls, raw: RawConfig, length_key: str = "max_position_embeddings") -> "Sizes":
-        raw.require(hidden_act="silu", attention_bias=False, mlp_bias=False)
+    def read(cls, raw: RawConfig, length_key: str = "max_position_embeddings", activation: str = "silu") -> "Sizes":
+        raw.require(hidden_act=activation, attention_bias=False, mlp_bias=False)
         return cls(
             vocab=raw.integer("vocab_size"),
             hidden=raw.integer("hidden_size"),
@@ -184,6 +185,8 @@ class Decoder:
 
     def run(self, blocks: Sequence[Block], x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """Pass the stream through blocks, each within its residual connection or its hyper-connection."""
+        if blocks[0].depth:
+            return run_over_depth(blocks, x, lambda block, inputs: self._join(block, inputs, batch, cache, None))
         for block in blocks:
             if block.mhc is None:
                 x = self._join(block, x, batch, cache, residual=x)

@@ -52,7 +52,7 @@ def read(raw: RawConfig) -> KimiLinear:
         mla=read_mla(raw, sizes.hidden, rotated=False),
         moe=read_moe(raw, sizes.hidden),
         intermediate_size=raw.integer("intermediate_size"),
-        is_kda=_read_kda_layers(raw, sizes.layers),
+        is_kda=read_kda_layers(raw, sizes.layers),
         is_dense=read_dense_layers(raw, sizes.layers),
     )
 
@@ -73,19 +73,19 @@ def read_kda(raw: RawConfig, sizes: Sizes, *other_keys: str) -> KDAConfig:
     return KDAConfig(sizes.hidden, section.integer(heads), section.choice(head_dim, KDA_HEAD_DIMS), sizes.norm_eps)
 
 
-def _read_kda_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
+def read_kda_layers(raw: RawConfig, layers: int) -> tuple[bool, ...]:
     """Entries past the last layer are allowed, so that `num_hidden_layers` alone can shorten a model."""
     if "layer_types" in raw:
         kinds = raw.by_layer("layer_types", ("linear_attention", "full_attention"), layers)
         return tuple(kind == "linear_attention" for kind in kinds)
     section = raw.section("linear_attn_config")
-    kda, mla = (_layer_numbers(section, key) for key in ("kda_layers", "full_attn_layers"))
+    kda, mla = (layer_numbers(section, key) for key in ("kda_layers", "full_attn_layers"))
     if any((number in kda) == (number in mla) for number in range(1, layers + 1)):
         section.refuse("kda_layers", f"each layer from 1 to {layers} either there or in full_attn_layers")
     return tuple(number in kda for number in range(1, layers + 1))
 
 
-def _layer_numbers(section: RawConfig, key: str) -> set[int]:
+def layer_numbers(section: RawConfig, key: str) -> set[int]:
     numbers = section.keys.get(key)
     if not isinstance(numbers, list) or any(type(number) is not int or number < 1 for number in numbers):
         section.refuse(key, "a list of layers, counted from 1")

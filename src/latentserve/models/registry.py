@@ -24,7 +24,7 @@ FAMILIES = {
     "kimi_linear": "kimi_linear",
     "llama": "llama",
 }
-_WITH_VISION = ("glm5_next", "kimi_k25")
+_WITH_VISION = ("glm5_next", "kimi_k25", "kimi_k3", "kimi_k31")
 _VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 TEXT_PREFIX = "language_model."
 
@@ -56,4 +56,5 @@ def read_architecture(raw: RawConfig) -> Architecture:
             f"The architecture {model_type!r} (model_type in config.json) is not supported. "
             f"Use a model of one of these types: {', '.join(sorted([*FAMILIES, *_WITH_VISION]))}."
         )
-    return import_module(f"{__package__}.{FAMILIES[model_type]}").read(raw)
+    is_k3 = model_type == "kimi_linear" and "attn_res_block_size" in raw  # its text model has no type of its own
+    return import_module(f"{__package__}.{'kimi_k3' if is_k3 else FAMILIES[model_type]}").read(raw)
