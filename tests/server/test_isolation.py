@@ -93,6 +93,21 @@ def upload(client, *pieces, pause=600):
     return asyncio.create_task(client.post("/v1/completions", content=content()))
 
 
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_the_queue_begins_where_all_replicas_are_full(serve, monkeypatch, replicas):
+    monkeypatch.setattr(Engine, "options", EngineOptions("tiny", max_num_seqs=2, data_parallel_size=replicas))
+
+    async def scenario(service, client):
+        service.engine.connection.running, held = False, []
+        for count in range(1, 2 * replicas + 2):
+            held.append(complete(client))
+            await until(lambda count=count: service.engine.num_sequences == count or held[-1].done())
+        assert not any(each.done() for each in held)
+        assert (await complete(client)).status_code == 429
+
+    serve(scenario, max_num_queued_reqs=1)
+
+
 def test_what_choices_share_is_built_sent_and_held_once(frontend):
     shared = {"logit_bias": dict.fromkeys(range(384), 1.0), "stop_token_ids": list(range(300))}
     params = SamplingParams(n=8, structured_outputs=StructuredOutputsParams(regex="a" * 5000), **shared)

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("ssl_certfile", "serve HTTPS with this certificate", metavar="FILE")
     add("ssl_ca_certs", "the authorities that sign clients' certificates", metavar="FILE")
     add("ssl_cert_reqs", "a client's certificate is 0 not asked for, 1 optional, 2 needed", type=int, choices=range(3))
-    add("max_num_queued_reqs", "sequences held beyond --max-num-seqs, before a 429", type=flags.integer, metavar="N")
+    add("max_num_queued_reqs", "sequences held beyond those that run, before a 429", type=flags.integer, metavar="N")
     add("shutdown_timeout", "how long running requests may go on after SIGTERM", type=seconds, metavar="SECONDS")
     add("disable_uvicorn_access_log", "log no line for each request", action=argparse.BooleanOptionalAction)
     add("disable_access_log_for_endpoints", "paths that are logged only when they fail", metavar="PATH,PATH")

@@ -108,7 +108,8 @@ class Service:
         self.metrics.describe_cache(frontend.info, process.options)
         logs = [RequestLog(settings.enable_log_outputs, settings.max_log_len)] if settings.enable_log_requests else []
         self.engine: AsyncEngine = AsyncEngine(process, self.metrics, *logs)
-        self._capacity = process.options.max_num_seqs + settings.max_num_queued_reqs
+        running = process.options.max_num_seqs * process.options.data_parallel_size
+        self._capacity = running + settings.max_num_queued_reqs
         self._preparing = 0
         self._max_values = max(MAX_JSON_VALUES, 3 * frontend.info.max_model_len)
         self.intake = Intake()
