@@ -117,7 +117,9 @@ class EngineCore:
         if self._exchanges_tokens and any(steps.values()):
             # Even an idle replica runs, for the others' tokens need its experts. All must choose the same graph.
             plans = [step.plan if step else Plan([]) for step in steps.values()]
-            tokens, prefill = [plan.tokens for plan in plans], any(plan.has_prefill for plan in plans)
+            tokens = [plan.tokens for plan in plans]
+            only_decodes = sum(tokens) == sum(len(plan.work) for plan in plans)  # spares a walk over all the work
+            prefill = not only_decodes and any(plan.has_prefill for plan in plans)
             for replica, plan in zip(steps, plans, strict=True):
                 replica.executor.forward(replace(plan, peer_tokens=tokens, peer_has_prefill=prefill))
         else:

@@ -106,7 +106,7 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        return sum(len(each.token_ids) for each in self.work)
+        return sum([len(each.token_ids) for each in self.work])
 
     @property
     def has_prefill(self) -> bool:

@@ -18,8 +18,9 @@ class StepSizes(dict[Sequence, int]):
         self.long: list[Sequence] = []  # the long prompts among them
 
     @property
-    def is_full(self) -> bool:
-        return not self.budget or len(self) == self._most_sequences
+    def room(self) -> int:
+        """How many more sequences can join."""
+        return min(self.budget, self._most_sequences - len(self))
 
 
 class ChunkPolicy:

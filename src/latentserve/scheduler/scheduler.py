@@ -15,7 +15,7 @@ from typing import NamedTuple
 from latentserve.options import EngineOptions
 from latentserve.protocol.control import EngineStats
 from latentserve.protocol.request import CoreRequest, Update
-from latentserve.protocol.step import LAST_SAMPLED, Capacity, Plan, StepResult, Work
+from latentserve.protocol.step import Capacity, Plan, StepResult, Work
 from latentserve.scheduler.chunks import ChunkPolicy, StepSizes
 from latentserve.scheduler.drafts import DraftPolicy
 from latentserve.scheduler.kv.manager import KVCacheManager
@@ -86,13 +86,14 @@ class Scheduler:
             return None
         if sizes.long:
             self._grow_long_prompts(sizes)
-        for sequence, size in sizes.items():
-            self._add_work(step, sequence, sequence.computed + size)
+        step.sequences.extend(sizes)
+        step.plan.work = [sequence.advance(size) for sequence, size in sizes.items()]
         if self._drafts:
             self._drafts.extend_step(zip(step.plan.work, sizes, strict=True), sizes.budget, len(self._running))
         for sequence in step.sequences:
             assert sequence.lease is not None
-            self.cache.commit(sequence.lease, sequence.computed)
+            if sequence.computed >= sequence.lease.next_commit:
+                self.cache.commit(sequence.lease, sequence.computed)
         step.plan.orders = self.cache.take_orders()
         return step
 
@@ -140,8 +141,8 @@ class Scheduler:
                 self._counts.drafts += work.drafts > 0
                 self._counts.draft_tokens += work.drafts
                 self._counts.accepted_draft_tokens += accepted
-            updates.append(sequence.extend(token_ids, result.logprobs.get(work.slot)))
-            if updates[-1].finish_reason:
+            updates.append(update := sequence.extend(token_ids, result.logprobs.get(work.slot)))
+            if update.finish_reason:
                 self.remove(sequence.request.id)
         return updates
 
@@ -172,21 +173,33 @@ class Scheduler:
         return [Update(sequence.request.id, [], finish_reason="error", error=error, model_at_fault=True)]
 
     def _continue_running(self, sizes: StepSizes) -> None:
-        prompts = []
-        for sequence in list(self._running.values()):
-            length = sequence.length
+        decodes, prompts = [], []
+        for sequence in self._running.values():
+            length = len(sequence.tokens) + sequence.pending
             if sequence.pending and (not self._overlap_scheduling or sequence.held or length >= sequence.max_length):
                 continue
             if length - sequence.computed > 1:
                 prompts.append(sequence)
             else:
-                self._take(sizes, sequence, 1)
+                decodes.append(sequence)
+        self._take_decodes(sizes, decodes)
         for sequence in prompts:
             self._take_chunk(sizes, sequence)
 
+    def _take_decodes(self, sizes: StepSizes, decodes: list[Sequence]) -> None:
+        """All that fit at once, since few need a new page. If those preempt any, the rest may take their places."""
+        fitting = decodes[: sizes.room]
+        sizes.update(dict.fromkeys(fitting, 1))
+        sizes.budget -= len(fitting)
+        for sequence in fitting:
+            if sequence.lease and sequence.computed == sequence.lease.reserved:
+                self._reserve(sizes, sequence, 1)
+        for sequence in itertools.takewhile(lambda _: sizes.room, decodes[len(fitting) :]):
+            self._take(sizes, sequence, 1)
+
     def _admit_waiting(self, step: Step, sizes: StepSizes) -> None:
         index = 0
-        while index < LOOK_AHEAD and not sizes.is_full and self.cache.can_admit:
+        while index < LOOK_AHEAD and sizes.room and self.cache.can_admit:
             if (sequence := self._waiting.peek(index)) is None:
                 break
             if not index or sequence.next_try <= self._steps:
@@ -202,7 +215,7 @@ class Scheduler:
         crowded = len(sizes.long) >= self.chunks.most_long
         if sequence.pending or (crowded and self.chunks.is_long(sequence, self.cache.cached_len(keys, reusable))):
             return False
-        if (lease := self.cache.admit(keys, reusable)) is None:
+        if (lease := self.cache.admit(keys, reusable, beside_others=bool(sizes))) is None:
             return False
         self._waiting.remove(request.id, admitted=True)
         self._running[request.id] = sequence
@@ -226,22 +239,23 @@ class Scheduler:
         return len(juniors) < len(self._running) and sum(map(self.cache.own_pages, juniors)) < missing
 
     def _take_chunk(self, sizes: StepSizes, sequence: Sequence) -> None:
-        if sequence.lease and not sizes.is_full:
+        if sequence.lease and sizes.room:
             size = self._chunk_size(sequence, min(self.chunks.least_tokens(sequence), sizes.budget))
             if self._take(sizes, sequence, size) and self.chunks.is_long(sequence, sequence.computed):
                 sizes.long.append(sequence)
 
     def _take(self, sizes: StepSizes, sequence: Sequence, size: int) -> bool:
-        """Put the sequence in the step, unless that is full, or the sequence is preempted to make room."""
-        if sizes.is_full:
-            return False
-        while sequence.lease and not self.cache.reserve(sequence.lease, sequence.computed + size):
-            self._preempt(sizes)
-        if sequence.lease is None:
+        """Put the sequence in the step, which is not full, unless the sequence is preempted to make room."""
+        if not self._reserve(sizes, sequence, size):
             return False
         sizes[sequence] = size
         sizes.budget -= size
         return True
+
+    def _reserve(self, sizes: StepSizes, sequence: Sequence, size: int) -> bool:
+        while sequence.lease and not self.cache.reserve(sequence.lease, sequence.computed + size):
+            self._preempt(sizes)
+        return sequence.lease is not None
 
     def _grow_long_prompts(self, sizes: StepSizes) -> None:
         """Into the rest of the budget, if nobody would feel it. Otherwise, short prompts count against each."""
@@ -259,17 +273,6 @@ class Scheduler:
         assert sequence.lease is not None
         start = sequence.computed
         return self.cache.next_stop(sequence.lease, start, min(sequence.length, start + most)) - start
-
-    def _add_work(self, step: Step, sequence: Sequence, end: int) -> None:
-        assert sequence.lease is not None
-        start = sequence.computed
-        token_ids = [LAST_SAMPLED] if sequence.pending else sequence.tokens[start:end]
-        targets = sequence.request.prompt[start + 1 : end + 1] if sequence.needs_prompt_logprobs else None
-        work = Work(sequence.lease.slot, start, token_ids, end == sequence.length, targets)
-        step.plan.work.append(work)
-        step.sequences.append(sequence)
-        sequence.computed = end
-        sequence.pending += work.samples
 
     def _preempt(self, sizes: StepSizes) -> None:
         sequence = max(self._running.values(), key=self._waiting.preemption_order)

@@ -1,7 +1,7 @@
 """One request's progress."""
 
-from latentserve.protocol.request import CoreRequest, FinishReason, TokenLogprobs, Update
-from latentserve.protocol.step import Admission, Work
+from latentserve.protocol.request import CoreRequest, TokenLogprobs, Update
+from latentserve.protocol.step import LAST_SAMPLED, Admission, Work
 from latentserve.scheduler.kv.manager import Lease
 from latentserve.scheduler.kv.prefix import PrefixKeys
 
@@ -10,6 +10,8 @@ class Sequence:
     def __init__(self, request: CoreRequest, page_size: int, lookahead: int, arrival: int = 0) -> None:
         self.request, self.arrival = request, arrival
         self.group = request.share
+        # Every step reads these. Over thousands of sequences, each object on the way to them is a cache miss.
+        self._id, self._prompt_length, self._stop_ids = request.id, len(request.prompt), request.sampling.stop_ids
         self.next_try = 0  # the step from which it may try again to pass those ahead of it in the queue
         self.tokens = list(request.prompt)
         self.max_length = len(request.prompt) + request.max_tokens
@@ -63,23 +65,31 @@ class Sequence:
         """The ids of the work's drafts, once the step before it has finished."""
         return self.drafts[: work.drafts] if work.token_ids[-1] < 0 else work.token_ids[1 : 1 + work.drafts]
 
+    def advance(self, size: int) -> Work:
+        """Its next `size` tokens, which count as computed from now on."""
+        assert self.lease is not None
+        start = self.computed
+        self.computed = end = start + size
+        if self.pending:  # so the prompt is behind it
+            self.pending += 1
+            return Work(self.lease.slot, start, [LAST_SAMPLED], True)
+        targets = self.request.prompt[start + 1 : end + 1] if self.needs_prompt_logprobs else None
+        samples = end == len(self.tokens)
+        self.pending += samples
+        return Work(self.lease.slot, start, self.tokens[start:end], samples, targets)
+
     def extend(self, token_ids: list[int], logprobs: list[TokenLogprobs] | None) -> Update:
         """Append sampled tokens, up to the one that ends the sequence."""
-        update = Update(self.request.id, [])
-        if len(self.tokens) == len(self.request.prompt):
+        tokens, update = self.tokens, Update(self._id, token_ids, logprobs)
+        before = len(tokens)
+        if before == self._prompt_length:
             update.num_cached_tokens, update.admitted_at = self.cached_len, self.admitted_at
             if self.request.sampling.prompt_logprobs is not None:
                 update.prompt_logprobs = self.prompt_logprobs
         for token in token_ids:
-            self.tokens.append(token)
-            update.token_ids.append(token)
-            update.finish_reason = self._finish_reason()
-            if update.finish_reason:
+            tokens.append(token)
+            if token in self._stop_ids or len(tokens) == self.max_length:
+                update.finish_reason = "stop" if token in self._stop_ids else "length"
+                update.token_ids, update.logprobs = tokens[before:], logprobs and logprobs[: len(tokens) - before]
                 break
-        update.logprobs = logprobs and logprobs[: len(update.token_ids)]
         return update
-
-    def _finish_reason(self) -> FinishReason | None:
-        if self.tokens[-1] in self.request.sampling.stop_ids:
-            return "stop"
-        return "length" if len(self.tokens) == self.max_length else None

@@ -4,6 +4,7 @@ Steps run on a device in the order in which they were planned. So a page may be 
 is planned, and a page or slot may be handed out again while an earlier step that names it is still in flight.
 """
 
+import sys
 from collections.abc import Container
 from dataclasses import dataclass, field
 
@@ -26,6 +27,8 @@ class Lease:
     cached_len: int  # tokens that it was admitted with
     snapshot_stops: list[int]  # lengths at which a snapshot is still to be taken, descending
     pages: list[int] = field(default_factory=list)
+    reserved: int = 0  # tokens that those have room for
+    next_commit: int = 0  # below this length `commit` has nothing to do
     published: int = 0  # leading pages that have been offered to the prefix cache
     promised: int = 0  # pages that its prompt has yet to take
     upcoming: set[bytes] = field(default_factory=set)  # keys of the prompt's pages that it has yet to publish
@@ -46,7 +49,7 @@ class KVCacheManager:
         # Of the step being planned:
         self._orders = CacheOrders()
         self._fetching: list[int] = []  # pages of a prefix that a tier is completing, held until the step is closed
-        self._working: set[int] = set()  # the slots in it
+        self._writing: set[int] = set()  # the slots that have page writes in it
 
     @property
     def usage(self) -> float:
@@ -70,13 +73,14 @@ class KVCacheManager:
         """The tokens that `admit` would find on the device."""
         return self._last_snapshot(keys, len(self._match(keys, reusable) or ())) * self.page_size
 
-    def admit(self, keys: PrefixKeys, reusable: int) -> Lease | None:
+    def admit(self, keys: PrefixKeys, reusable: int, beside_others: bool = False) -> Lease | None:
         """A slot and the longest cached prefix within `reusable` tokens; None if the sequence must wait.
 
         All of a prompt must fit, or it would only be preempted halfway. Its pages are promised: no later admission
-        counts on them.
+        counts on them. With `beside_others`, the step already has work, which must not wait for a tier.
         """
-        if not self.can_admit or not all(self._fetch_prefix(tier, keys, reusable) for tier in self._tiers):
+        fetched = (self._fetch_prefix(tier, keys, reusable, beside_others) for tier in self._tiers)
+        if not self.can_admit or not all(fetched):
             return None
         matched = self._match(keys, reusable)
         if matched is None:
@@ -111,8 +115,7 @@ class KVCacheManager:
         missing = self._pages_for(length) - len(lease.pages)
         if missing > 0 and missing > self._pages.free:
             return False
-        self._working.add(lease.slot)
-        while len(lease.pages) * self.page_size < length:
+        while lease.reserved < length:
             self._append(lease, self._pages.allocate())
             if lease.promised:
                 lease.promised -= 1
@@ -121,8 +124,8 @@ class KVCacheManager:
 
     def commit(self, lease: Lease, length: int) -> None:
         """The planned steps compute `length` tokens. Call this once nothing more joins the step being planned."""
-        fills_page = length >= (lease.published + 1) * self.page_size  # a decode seldom does
-        if not (self._prefix_caching and (fills_page or lease.snapshot_stops)):
+        if not self._prefix_caching:
+            lease.next_commit = sys.maxsize
             return
         for index in self._unpublished(lease, length):
             self._pages.publish(lease.pages[index], key := lease.keys[index])
@@ -139,6 +142,7 @@ class KVCacheManager:
                 self._orders.saves.append((lease.slot, self._snapshots.allocate(key)))
             elif not self._snapshots.would_replace_unwritten:  # whose own write could come later, and win
                 self._orders.cuts.append(Cut(lease.slot, stop, self._snapshots.allocate(key)))
+        lease.next_commit = min([(lease.published + 1) * self.page_size, *lease.snapshot_stops[-1:]])
 
     def release(self, lease: Lease) -> None:
         for page in reversed(lease.pages):  # the end of a prefix is evicted before its beginning
@@ -146,8 +150,8 @@ class KVCacheManager:
         self._free_slots.append(lease.slot)
         self._promised -= lease.promised
         self._upcoming -= lease.upcoming
-        if lease.slot in self._working:  # preempted from the step being planned, whose orders may outlast it
-            self._working.remove(lease.slot)
+        if lease.slot in self._writing:  # preempted from the step being planned, whose orders may outlast it
+            self._writing.remove(lease.slot)
             self._orders.page_writes = [write for write in self._orders.page_writes if write[0] != lease.slot]
 
     def take_orders(self) -> CacheOrders:
@@ -157,7 +161,7 @@ class KVCacheManager:
             tier.close_step(orders)
         while self._fetching:
             self._pages.release(self._fetching.pop())
-        self._working.clear()
+        self._writing.clear()
         self._snapshots.unwritten.clear()
         return orders
 
@@ -175,7 +179,7 @@ class KVCacheManager:
         for tier in self._tiers:
             tier.forget_all()
 
-    def _fetch_prefix(self, tier: HostTier, keys: PrefixKeys, reusable: int) -> bool:
+    def _fetch_prefix(self, tier: HostTier, keys: PrefixKeys, reusable: int, beside_others: bool) -> bool:
         """Bring what the tier has of the prefix into the device's prefix cache, where `admit` finds it like any other.
 
         While other sequences run, it comes a part a step, beside their work. Returns whether the sequence may start.
@@ -196,7 +200,7 @@ class KVCacheManager:
         self._fetching += present
         for key in reversed(missing):
             tier.pages.keep(key)
-        now = tier.needed_now = not self._working
+        now = tier.needed_now = not beside_others
         for key in missing if now else missing[: tier.pages_per_step]:
             page = self._pages.allocate()
             self._pages.publish(page, key)
@@ -245,4 +249,6 @@ class KVCacheManager:
 
     def _append(self, lease: Lease, page: int) -> None:
         self._orders.page_writes.append((lease.slot, len(lease.pages), page))
+        self._writing.add(lease.slot)
         lease.pages.append(page)
+        lease.reserved += self.page_size
