@@ -1,7 +1,8 @@
 """Checks prompts and tool calls on the published files of each model.
 
-Prompts are compared with those of DeepSeek's V3.2 and V4 encoders, and with transformers on the published templates.
-Where the published vocabulary is at hand, so are their tokens, and random calls go through the grammar and the parser.
+Prompts are compared with those of the encoders of DeepSeek V3.2 to V4.1 and Kimi K3, and with transformers on the
+published templates. Where the published vocabulary is at hand, so are their tokens, and random calls go through the
+grammar and the parser.
 
 Usage: PYTHONPATH=. python .ci/check_prompts.py MODELS VOCABULARIES, each with a folder for every model.
 """
@@ -34,9 +35,18 @@ VOCABULARIES = {
     "deepseek-v4-flash": ["deepseek-v4"],
     "kimi-k2.5": ["kimi-k2", "kimi-k2.5"],
 }
-# No copy of these models' vocabularies is at hand. GLM-5.2's stands in, since it has the markers of their replies.
-STAND_INS = {"newer/glm-5.3": "glm-5.2", "newer/ling-3.0-tiny": "glm-5.2"}
-Case = tuple[str, ChatRequest, str]  # its name, the request and the expected prompt
+# No copy of these models' vocabularies is at hand. A relative's stands in, with the markers that it lacks.
+STAND_INS = {
+    "newer/glm-5.3": "glm-5.2",
+    "newer/ling-3.0-tiny": "glm-5.2",
+    "newer/deepseek-v4.1-flash": "deepseek-v4",
+    "newer/kimi-k3": "kimi-k2",
+    "newer/kimi-k3.1": "kimi-k2",
+}
+K3_MARKERS = {163586: "<|end_of_msg|>", 163587: "<|open|>", 163588: "<|close|>", 163589: "<|sep|>"}
+NEW_MARKERS = {"deepseek-v4.1-flash": {129280: "<｜System｜>"}, "kimi-k3": K3_MARKERS, "kimi-k3.1": K3_MARKERS}
+# Its name, the request and the expected prompt, in the pieces that are tokenised apart.
+Case = tuple[str, ChatRequest, list[str]]
 TALK = [{"role": role, "content": f"From the {role}. "} for role in ("system", "user", "assistant", "user")]
 
 
@@ -49,7 +59,18 @@ def template_cases(model: Path, named_tokens: dict[str, str]) -> Iterator[Case]:
                 (expected,), _ = render_jinja_template(
                     [messages], chat_template=source, **options, **variables, **named_tokens
                 )
-                yield "template", ChatRequest(messages, chat_template_kwargs=variables, **options), expected
+                yield "template", ChatRequest(messages, chat_template_kwargs=variables, **options), [expected]
+
+
+def kimi_cases(model: Path) -> Iterator[Case]:
+    """K3.1 is held to K3's examples."""
+    for example in json.loads((model.with_name("kimi-k3") / "prompt_examples.json").read_text("utf-8")):
+        name, prompt, pieces = example.pop("name"), example.pop("prompt"), example.pop("segments", None)
+        thinks, effort = example.pop("thinking"), example.pop("thinking_effort")
+        assert pieces is None or "".join(pieces) == prompt
+        switches = {"thinking": thinks, "thinking_effort": effort}
+        for options in ({"chat_template_kwargs": switches}, {"reasoning_effort": effort if thinks else "none"}):
+            yield name, ChatRequest(**example, **options), pieces or [prompt]
 
 
 def encoder_cases(model: Path) -> Iterator[Case]:
@@ -61,17 +82,17 @@ def encoder_cases(model: Path) -> Iterator[Case]:
                 "reasoning_effort": example.get("reasoning_effort"),
             }
             first, *rest = example["messages"]
-            yield example["name"], ChatRequest([first, *rest], **options), example["prompt"]
+            yield example["name"], ChatRequest([first, *rest], **options), [example["prompt"]]
             if "tools" in first:
                 request = ChatRequest([first | {"tools": None}, *rest], first["tools"], **options)
-                yield example["name"] + ", tools in the request", request, example["prompt"]
+                yield example["name"] + ", tools in the request", request, [example["prompt"]]
     for path in sorted(model.glob("maker_prompt_tests/test_input_*.json")):
         data = json.loads(path.read_text("utf-8"))
         data = data if isinstance(data, dict) else {"messages": data}
         mode = "chat" if path.stem.endswith("_4") else "thinking"
         expected = path.with_name(path.stem.replace("input", "output") + ".txt").read_text("utf-8")
         data["add_generation_prompt"] = data["messages"][-1]["role"] != "assistant"
-        yield path.stem, ChatRequest(**data, chat_template_kwargs={"thinking_mode": mode}), expected
+        yield path.stem, ChatRequest(**data, chat_template_kwargs={"thinking_mode": mode}), [expected]
 
 
 def history_faults(chat: Chat, tokenizer: Tokenizer) -> Iterator[str]:
@@ -97,6 +118,14 @@ def history_faults(chat: Chat, tokenizer: Tokenizer) -> Iterator[str]:
         yield f"a tool, a cut call or its result is missing: {prompt!r}"
 
 
+def add_markers(path: Path, markers: dict[int, str]) -> None:
+    """The relative's template goes, as these models have none."""
+    config = json.loads(path.read_text("utf-8")) | {"chat_template": None}
+    added = {str(token): {"content": text} for token, text in markers.items()}
+    path.write_text(json.dumps(config | {"added_tokens_decoder": config.get("added_tokens_decoder", {}) | added}))
+    path.with_name("chat_template.jinja").unlink(missing_ok=True)
+
+
 def faults(model: Path, vocabularies: list[Path], folder: Path) -> Iterator[str | None]:
     """None for each check that passes."""
     for source in (model, *vocabularies):
@@ -104,12 +133,18 @@ def faults(model: Path, vocabularies: list[Path], folder: Path) -> Iterator[str 
             shutil.copyfile(path, folder / path.name)
     if not vocabularies:  # only the text is compared, so any will do
         tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
+    if markers := NEW_MARKERS.get(model.name):
+        add_markers(folder / "tokenizer_config.json", markers)
+    if (folder / "config.transcribed.json").exists():
+        (folder / "config.transcribed.json").rename(folder / "config.json")
     tokenizer = load_tokenizer(folder)
     tokenizer.named = {"bos_token": "<s>", "eos_token": "</s>"} | tokenizer.named
     chat = Chat(folder, tokenizer)
-    for case, request, expected in [*encoder_cases(model), *template_cases(folder, tokenizer.named)]:
-        prompt = chat.prepare(request)
-        same = prompt.text == expected and prompt.token_ids == tokenizer.encode(expected, add_special_tokens=False)
+    own_cases = kimi_cases if model.name.startswith("kimi-k3") else encoder_cases
+    for case, request, pieces in [*own_cases(model), *template_cases(folder, tokenizer.named)]:
+        prompt, expected = chat.prepare(request), "".join(pieces)
+        ids = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
+        same = prompt.text == expected and prompt.token_ids == ids
         yield None if same else f"{case}:\n  got      {prompt.text!r}\n  expected {expected!r}"
     if not vocabularies:
         return

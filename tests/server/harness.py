@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import latentserve
 from latentserve.text.tokenizer.markers import REPLY_MARKERS
 from latentserve.text.tokenizer.vocabulary import load_tokenizer
-from tests.text.families import FAMILIES, write_folder
+from tests.text.families import FAMILIES, MARKERS, write_folder
 
 ROOT = Path(__file__).parents[2]
 MODEL = "tiny"
@@ -49,7 +49,7 @@ def write_model(folder, family="plain"):
         "rms_norm_eps": 1e-5,
     }
     # With <think> in its vocabulary, a model with random weights would now and then reason instead of answering.
-    return write_folder(folder, template, () if family == "plain" else REPLY_MARKERS, config)
+    return write_folder(folder, template, () if family == "plain" else MARKERS.get(family, REPLY_MARKERS), config)
 
 
 def wait_for(condition, seconds=30):

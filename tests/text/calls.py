@@ -157,7 +157,7 @@ def say(prompt, compiler, tokenizer, pieces, stops=None):
             if piece is None:
                 break
             for token in tokens:
-                parser.push(detokenizer.push(token))
+                parser.push(detokenizer.push(token), token)
     parser.finish()
     return parser.message(), refused
 
@@ -176,7 +176,9 @@ def check_random_calls(chat, compiler, tokenizer, rng):
         written = [(name, json.dumps(arguments, **style)) for name, arguments in calls]
     reasoning = "Is 2 <3, or <b>?\n" if shape.reasoning == "open" else ""
     content = "See <a>." if request.tool_choice == "auto" else ""
-    text = (reasoning and reasoning + "</think>") + content + form.write(written)
+    channels = form.channels
+    text = (reasoning and reasoning + channels.end_think + channels.answer) + content + channels.end_answer
+    text += form.write(written) + channels.end
     reply, refused = say(prompt, compiler, tokenizer, [text])
     assert not refused, (text, tools)
     assert (reply.reasoning, reply.content) == (reasoning, content)

@@ -9,7 +9,7 @@ import tokenizers
 
 from latentserve.text.chat.prompt import Chat, ChatRequest
 from latentserve.text.grammar.matcher import GrammarCompiler
-from latentserve.text.tokenizer.markers import REPLY_MARKERS
+from latentserve.text.tokenizer.markers import ELEMENT_MARKERS, REPLY_MARKERS
 from latentserve.text.tokenizer.vocabulary import load_tokenizer
 
 # Pairs that BPE merges. They make words of JSON and of tool calls, and tokens that straddle their boundaries.
@@ -85,6 +85,14 @@ FAMILIES = {
         ),
     ),
     "plain": ("llama", CHATML),
+    "v4.1": ("deepseek_v41", None),
+    "k3": ("kimi_k3", None),
+}
+# Where a family's vocabulary has other markers than REPLY_MARKERS.
+MARKERS = {
+    "plain": ["<tool_call>", "</tool_call>"],
+    "v4.1": [*REPLY_MARKERS, "<｜System｜>"],
+    "k3": [*ELEMENT_MARKERS, "<|end_of_msg|>"],
 }
 
 
@@ -116,9 +124,7 @@ def write_folder(folder, template=CHATML, markers=REPLY_MARKERS, config=None, **
 def load(family, markers_are_tokens=True):
     """The family's chat format and tokenizer."""
     model_type, template = FAMILIES[family]
-    markers = REPLY_MARKERS if markers_are_tokens else ()
-    if family == "plain":
-        markers = [marker for marker in markers if "tool_call>" in marker]
+    markers = MARKERS.get(family, REPLY_MARKERS) if markers_are_tokens else ()
     with tempfile.TemporaryDirectory() as name:
         folder = write_folder(Path(name), template, markers, {"model_type": model_type})
         tokenizer = load_tokenizer(folder)

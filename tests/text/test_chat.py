@@ -159,7 +159,7 @@ def test_every_family_sees_its_tools_calls_and_results(family):
     prompt = prepare(family, ROUND, tools=TOOLS)
     form = prompt.shape.tool_format
     calls = form.write([("look_up", {"word": "ant"}), ("look_up", {"word": "bee"})])
-    assert prompt.text.count('"description": "<é>"') == 1 and calls in prompt.text
+    assert prompt.text.replace('":"', '": "').count('"description": "<é>"') == 1 and calls in prompt.text
     assert form.numbered or prompt.text.index("crawls") < prompt.text.index("buzzes")
 
 
@@ -184,6 +184,7 @@ def test_kimi_linear_sorts_the_keys_of_tools(tmp_path):
 
 def test_formats_are_detected_and_can_be_overridden(tmp_path):
     names = ["deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "kimi_k2", "glm47", "hermes"]
+    names += ["deepseek_v41", "kimi_k3"]
     assert [prepare(family).shape.tool_format for family in FAMILIES] == [TOOL_FORMATS[name] for name in names]
     write_folder(tmp_path, markers=["<|tool_calls_section_begin|>"])
     shape = render(tmp_path).shape

@@ -66,7 +66,13 @@ def walk(prompt, family, as_tokens, rng):
     """Samples allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
     grammars, tokenizer = compiler(family, as_tokens)
     matcher, form = grammars.compile(prompt.constraint.encode()), prompt.shape.tool_format
-    phrases = [form.opener, form.call_end, form.section_end, getattr(form, "value_end", "}"), "<think>", "</think>"]
+    phrases = [
+        form.opener,
+        form.call_end,
+        form.section_end,
+        getattr(form, "value_end", "}"),
+        *vars(form.channels).values(),
+    ]
     phrases = [phrase for phrase in phrases if phrase] + ['"', "]", "}", "null", "2", "\n\n", "<|im_end|>"]
     detokenizer, parser, wish = Detokenizer(tokenizer, keep_markers=True), prompt.new_parser(), []
     for _ in range(20_000):
@@ -83,7 +89,7 @@ def walk(prompt, family, as_tokens, rng):
             parser.push(detokenizer.finish())
             parser.finish()
             return parser.message()
-        parser.push(detokenizer.push(token))
+        parser.push(detokenizer.push(token), token)
     raise AssertionError(f"the walk did not end: {parser.message()}")
 
 
@@ -131,7 +137,7 @@ def test_a_named_choice_makes_that_call_once(family, as_tokens):
 
 
 @EVERY_VOCABULARY
-@pytest.mark.parametrize("family", ["v3", "v4", "glm", "plain"])
+@pytest.mark.parametrize("family", ["v3", "v4", "glm", "plain", "k3"])
 def test_tools_with_a_schema_give_calls_or_an_answer(family, as_tokens):
     messages = check_walks(family, as_tokens, 14, structured_outputs=Structured(json=ANSWER), parallel_tool_calls=False)
     assert {len(message.calls) for message in messages} == {0, 1}

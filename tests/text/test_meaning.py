@@ -15,7 +15,7 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 READ = tool("read", {"path": STRING, "offset": INTEGER, "limit": INTEGER}, ["path"])
 CALL = ("read", {"path": "a"})
 EVERY_FAMILY = pytest.mark.parametrize("family", FAMILIES)
-THINKERS = pytest.mark.parametrize("family", ["v3.1", "v3.2", "v4", "glm"])
+THINKERS = pytest.mark.parametrize("family", ["v3.1", "v3.2", "v4", "glm", "v4.1"])
 
 
 def form_of(family):
@@ -134,7 +134,7 @@ def test_reasoning_that_the_model_opens_is_free_of_the_answers_constraint():
     assert not reply("v3", "<think>a</think>b", **request)
 
 
-@pytest.mark.parametrize("family", ["v3", "v3.1", "v3.2", "v4", "kimi"])
+@pytest.mark.parametrize("family", ["v3", "v3.1", "v3.2", "v4", "kimi", "v4.1", "k3"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_counts_without_its_section(family, choice):
     form = form_of(family)
@@ -162,7 +162,7 @@ def test_a_spelled_opener_opens_a_call_unless_it_may_be_a_quotation():
     assert not reply("glm", text, messages=[user("What is <tool_call>?")])
 
 
-@pytest.mark.parametrize("family", ["v3", "v3.1", "v3.2", "v4", "kimi", "glm"])
+@pytest.mark.parametrize("family", ["v3", "v3.1", "v3.2", "v4", "kimi", "glm", "v4.1", "k3"])
 @pytest.mark.parametrize("request_", [{"tools": None}, {"tool_choice": "none"}])
 def test_markup_is_never_content_where_no_tool_may_be_called(family, request_):
     form = form_of(family)
@@ -209,7 +209,7 @@ def test_stop_strings_apply_to_the_content(family):
     assert (found[0], found[1].split(), found[2], stops.found) == ("A Question: b", ["c", "d"], [call], "Question:")
 
 
-@pytest.mark.parametrize("family", ["kimi", "v4", "glm"])
+@pytest.mark.parametrize("family", ["kimi", "v4", "glm", "k3"])
 @pytest.mark.parametrize("last", ["a", "é", "\n", "😀", "<"])
 def test_a_long_limit_is_exact(family, last):
     request = {"tools": [tool("f", {"x": {"type": "string", "maxLength": 600}})]}

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentserve.sampling_params import StructuredOutputsParams
-from latentserve.text.tokenizer.markers import REPLY_MARKERS
+from latentserve.text.tokenizer.markers import ELEMENT_MARKERS, ELEMENTS, REPLY_MARKERS
 from tests.text.families import FAMILIES, call, prepare, tool, user
 
 TOOLS = [
@@ -43,6 +43,12 @@ WIRE = {
     "<tool_call>ping</tool_call>",
     "plain": f'<tool_call>\n{{"name": "save", "arguments": {_JSON}}}\n</tool_call>\n'
     '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>',
+    "v4.1": _dsml("calls").replace("｜DSML｜", "｜DSML｜ "),
+    "k3": '<|open|>tools<|sep|><|open|>call tool="save" index="1"<|sep|>'
+    f'<|open|>argument key="arguments" type="string"<|sep|>{_RAW}<|close|>argument<|sep|>'
+    '<|open|>argument key="n" type="number"<|sep|>12<|close|>argument<|sep|>'
+    f'<|open|>argument key="tags" type="array"<|sep|>{_TAGS}<|close|>argument<|sep|><|close|>call<|sep|>'
+    '<|open|>call tool="ping" index="2"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>',
 }
 PROMPTS = {family: prepare(family, tools=TOOLS, chat_template_kwargs={"thinking": False}) for family in FAMILIES}
 EVERY_FAMILY = pytest.mark.parametrize("family", FAMILIES)
@@ -130,8 +136,9 @@ def test_reasoning(family, thinking, text, expected):
 @given(data=st.data())
 def test_any_text_parses_the_same_for_any_split(family, data):
     wire = WIRE[family]
+    markers = [*ELEMENT_MARKERS, *vars(ELEMENTS).values()] if family == "k3" else REPLY_MARKERS
     fragments = st.tuples(st.integers(0, len(wire)), st.integers(0, 200)).map(lambda at: wire[at[0] :][: at[1]])
-    words = st.sampled_from([*REPLY_MARKERS, wire, wire[:90], " ", "\\", '"']) | fragments
+    words = st.sampled_from([*markers, wire, wire[:90], " ", "\\", '"']) | fragments
     text = "".join(data.draw(st.lists(words, max_size=8)))
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=6))), len(text)]
     pieces = [text[cuts[index] : cuts[index + 1]] for index in range(len(cuts) - 1)]

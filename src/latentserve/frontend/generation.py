@@ -102,7 +102,7 @@ class Choice:
             text = detokenizer.push(token)
             self.pieces.append(self._raw_stops.push(text))
             if self.parser is not None:
-                self.parser.push(text)
+                self.parser.push(text, token)
                 self.reasoning_tokens += self.parser.in_reasoning
             if stop := self._raw_stops.found or self._content_stops.found:
                 self.finish_reason, self.stop_reason = "stop", stop

@@ -6,7 +6,7 @@ from latentserve.frontend.generation import Prompt
 from latentserve.sampling_params import SamplingParams
 from latentserve.text.grammar.constraint import Constraint, ThinkingBudget
 from latentserve.text.json_input import well_formed
-from latentserve.text.tokenizer.markers import END_THINK, THINK
+from latentserve.text.tokenizer.markers import ELEMENTS, Channels
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 
 
@@ -25,9 +25,13 @@ def restrictions(prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | 
         banned = [tuple(tokenizer.encode(word, add_special_tokens=False)) for word in words]
         constraint = replace(constraint, bad_words=tuple(filter(None, banned)))
     if tokenizer and (place := reasoning_place(prompt, params, tokenizer)) != "none":
-        closing = tuple(tokenizer.encode(END_THINK, add_special_tokens=False))
-        ends = (END_THINK, *(prompt.chat.shape.openers if prompt.chat else ()))
-        budget = ThinkingBudget(int(params.thinking_token_budget or 0), place == "open", closing, ends)
+        channels, tokens = _channels(prompt, tokenizer), int(params.thinking_token_budget or 0)
+        closing = tuple(tokenizer.encode(channels.end_think, add_special_tokens=False))
+        ends = (
+            *filter(None, [channels.end_think, channels.answer]),
+            *(prompt.chat.shape.openers if prompt.chat else ()),
+        )
+        budget = ThinkingBudget(tokens, place == "open", closing, ends, channels.think, tokenizer.element_ids)
         constraint = replace(constraint, thinking_budget=budget)
     return constraint.encode()
 
@@ -38,5 +42,11 @@ def reasoning_place(prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer
         return "none"
     if prompt.chat:
         return prompt.chat.shape.reasoning
-    text = prompt.text or tokenizer.decode(prompt.token_ids)
-    return "open" if text.rfind(THINK) > text.rfind(END_THINK) else "optional"
+    text, channels = prompt.text or tokenizer.decode(prompt.token_ids), _channels(prompt, tokenizer)
+    return "open" if text.rfind(channels.think) > text.rfind(channels.end_think) else "optional"
+
+
+def _channels(prompt: Prompt, tokenizer: Tokenizer) -> Channels:
+    if prompt.chat:
+        return prompt.chat.shape.tool_format.channels
+    return ELEMENTS if tokenizer.element_ids else Channels()

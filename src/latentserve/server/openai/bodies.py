@@ -230,7 +230,7 @@ class TemplateFields(BaseModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | int | None = None
     thinking: Thinking = Thinking()
     reasoning: ReasoningOptions = ReasoningOptions()
     enable_thinking: bool | None = None
@@ -245,7 +245,7 @@ class TemplateFields(BaseModel):
             add_generation_prompt=not self.continue_final_message if given is None else given,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=switches | (self.chat_template_kwargs or {}),
-            reasoning_effort=self.reasoning_effort or self.reasoning.effort,
+            reasoning_effort=self.reasoning.effort if self.reasoning_effort in (None, "") else self.reasoning_effort,
             add_special_tokens=bool(self.add_special_tokens),
             max_length=max_length,
         )

@@ -134,4 +134,4 @@ class ResponseBody(TurnBody):
         form = self.text.format
         if isinstance(form, SchemaFormat):
             return StructuredOutputsParams(json=form.json_schema, strict=form.strict, source="text.format")
-        return StructuredOutputsParams(json_object=True) if form.type == "json_object" else None
+        return StructuredOutputsParams(json_object=True, source="text.format") if form.type == "json_object" else None

@@ -16,7 +16,7 @@ from latentserve.text.grammar.schema import Schema
 from latentserve.text.grammar.structural_tag import StructuralTag
 from latentserve.text.grammar.values import ANY_OBJECT
 from latentserve.text.json_input import check_json, parse_json
-from latentserve.text.tokenizer.markers import END_THINK, THINK
+from latentserve.text.tokenizer.markers import ELEMENTS, END_THINK, OPEN, SEP, THINK
 from latentserve.text.tools.declarations import ToolChoice
 
 
@@ -45,6 +45,8 @@ def _reply(shape: ReplyShape, params: StructuredOutputsParams | None, marker_tok
     """Any reasoning, then the answer."""
     form, choice = shape.tool_format, shape.tool_choice
     writer = GrammarWriter(marker_tokens, params.source if params and not choice.tools else "tools")
+    if form.channels is ELEMENTS:
+        return writer.finish(_elements(writer, shape, params))
     if params is None and choice.mode == "none":
         # Kept from an opener of one token, a model answers in words. Kept from the middle of one, it writes the
         # rest of the markup as content; so there it may write its call, which the parser drops.
@@ -61,6 +63,27 @@ def _reply(shape: ReplyShape, params: StructuredOutputsParams | None, marker_tok
     ends = [f"{quoted(END_THINK)} {answer}", *filter(None, [calls])]
     reasoned = f"{writer.text([END_THINK, *(form.reserved if calls else ())])} {either(ends)}"
     return writer.finish(reasoned if shape.reasoning == "open" else f"{writer.token(THINK)} {reasoned} | {answer}")
+
+
+def _elements(writer: GrammarWriter, shape: ReplyShape, params: StructuredOutputsParams | None) -> str:
+    """Kimi K3's reply: `think`, `response` and `tools`, in that order. The closing tags at its end may be left out."""
+    form, choice, literal = shape.tool_format, shape.tool_choice, writer.literal
+    is_free = params is None and choice.mode != "required"
+    text, end = writer.text(form.reserved), writer.optional(ELEMENTS.end)
+    closed = f"{writer.optional(ELEMENTS.end_answer)} {end}"
+    calls = [f"{form.grammar(writer, choice, in_text=is_free, spelled=False)} {end}"] if choice.tools else []
+    answers = [f"{text if is_free else ''} {writer.optional(ELEMENTS.end_answer)} {each}" for each in calls]
+    if choice.mode != "required":
+        answers.append(f"{_structured(writer, params) if params else text} {closed}")
+    answer = writer.rule(either(answers))
+    if shape.reasoning == "none":
+        return answer
+    rest = writer.rule(either([f"{literal(ELEMENTS.answer)} {answer}", *calls, *([end] if is_free else [])]))
+    reasoned = f"{text} {writer.optional(ELEMENTS.end_think)} {rest}"
+    if shape.reasoning == "open":
+        return reasoned
+    cue = writer.optional(f'{OPEN}message role="assistant"{SEP}')
+    return f"{cue} ({literal(ELEMENTS.think)} {reasoned} | {rest})"
 
 
 def _structured(writer: GrammarWriter, params: StructuredOutputsParams) -> str:

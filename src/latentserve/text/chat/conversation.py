@@ -120,12 +120,15 @@ def _read_start_of_json(text: str, param: str) -> Any:
     return text
 
 
-def split_reasoning(message: Message) -> Message:
-    """Clients with no field for reasoning send it back in the content. The prompt may have held its opening tag."""
+def split_reasoning(message: Message, writes_tags: bool) -> Message:
+    """Clients with no field for reasoning send it back in the content.
+
+    If the model itself `writes_tags`, the prompt may have held the opening one. If not, a lone `</think>` is text.
+    """
     reasoning, closed, answer = message["content"].partition(END_THINK)
     opened = reasoning.lstrip().startswith(THINK)
     if message["role"] != "assistant" or not (
-        opened or (closed and THINK not in reasoning and "reasoning" not in message)
+        opened or (writes_tags and closed and THINK not in reasoning and "reasoning" not in message)
     ):
         return message
     reasoning = message.get("reasoning") or (reasoning.lstrip().removeprefix(THINK) if opened else reasoning)
@@ -177,7 +180,7 @@ class Disarmer:
     def value(self, value: Any) -> Any:
         return map_strings(value, self._all)
 
-    def message(self, message: Message) -> Message:
-        trusted = message["role"] in ("system", "developer", "assistant")
+    def message(self, message: Message, takes_markers: bool) -> Message:
+        trusted = takes_markers and message["role"] in ("system", "developer", "assistant")
         disarm: Callable[[str], str] = self._all_but_reply_markers if trusted else self._all
         return self.value(message | {"content": ""}) | {"content": disarm(message["content"])}

@@ -1,4 +1,4 @@
-"""The prompts of DeepSeek V3.2 and V4, which are published without a chat template."""
+"""The prompts of DeepSeek V3.2, V4 and V4.1, which are published without a chat template."""
 
 from abc import ABC, abstractmethod
 from itertools import groupby
@@ -10,11 +10,13 @@ from latentserve.text.chat.conversation import Message, calls_of
 from latentserve.text.json_input import to_json
 from latentserve.text.tokenizer.markers import END_THINK, THINK
 from latentserve.text.tools.base import ToolFormat
-from latentserve.text.tools.formats import DEEPSEEK_V4, DEEPSEEK_V32
+from latentserve.text.tools.formats import DEEPSEEK_V4, DEEPSEEK_V32, DEEPSEEK_V41
 
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-_USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+_SYSTEM, _USER, _ASSISTANT = "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"
 _TASKS = ("action", "query", "authority", "domain", "title", "read_url")
+# V4.1's. DeepSeek gives no number for `minimal` and `medium`, which take the next one up.
+_EFFORT_NUMBERS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100}
 
 
 class DeepSeekPrompt(ABC):
@@ -23,6 +25,7 @@ class DeepSeekPrompt(ABC):
     part_separator = "\n"
     shows_tools = True
     sorts_tool_keys = False
+    takes_typed_markers = True
     tool_format: ToolFormat
     _tools_wording: str
     _default_mode: str
@@ -88,6 +91,7 @@ class V4Prompt(DeepSeekPrompt):
     tool_format = DEEPSEEK_V4
     _tools_wording = wording.V4_TOOLS
     _default_mode = "thinking"
+    _system = ""
 
     def __init__(self, config: dict[str, Any]) -> None:
         # The release of 31 July, known by its drafter's keys, moved the first wording down a level.
@@ -100,18 +104,43 @@ class V4Prompt(DeepSeekPrompt):
         turns = _merge_user_turns(messages)
         keeps_all = any(turn.get("tools") for turn in turns) and variables.get("clear_thinking") is not True
         keeps_all |= variables.get("drop_thinking") is False
-        first_kept = 0 if keeps_all else _last_index(turns, ("user", "developer"))
-        pieces = [self._efforts.get(variables.get("reasoning_effort", ""), "") if thinking else ""]
+        first_kept = 0 if keeps_all else self._last_question(turns)
+        pieces = [self._effort(variables.get("reasoning_effort")) if thinking else ""]
         for index, turn in enumerate(turns):
             thinks = thinking and index >= first_kept
             if turn["role"] == "assistant":
                 pieces.append(self._reply(turn, thinks and not (index and "task" in turns[index - 1])))
             else:
-                start = {"system": "", "latest_reminder": "<｜latest_reminder｜>"}.get(turn["role"], _USER)
+                system = "" if thinking and index == 0 else self._system  # the effort has opened the first
+                start = {"system": system, "latest_reminder": "<｜latest_reminder｜>"}.get(turn["role"], _USER)
                 pieces.append(start + turn["content"] + self._tools(turn))
             if _following(turns, index, variables) == "assistant":
                 pieces.append(_cue(turn, thinking if "task" in turn else thinks))
         return "".join(pieces)
+
+    def _effort(self, effort: Any) -> str:
+        return self._efforts.get(effort, "")
+
+    def _last_question(self, turns: list[Message]) -> int:
+        return _last_index(turns, ("user", "developer"))
+
+
+class V41Prompt(V4Prompt):
+    """System text has a marker, the effort is a number, and tool results alone do not begin a new turn."""
+
+    part_separator = "\n\n"
+    takes_typed_markers = False
+    tool_format = DEEPSEEK_V41
+    _tools_wording = wording.V41_TOOLS
+    _system = _SYSTEM
+
+    def _effort(self, effort: Any) -> str:
+        number = effort if isinstance(effort, int) else _EFFORT_NUMBERS.get(effort, _EFFORT_NUMBERS["high"])
+        return _SYSTEM + wording.V41_EFFORT.format(number)
+
+    def _last_question(self, turns: list[Message]) -> int:
+        asks = [turn["role"] in ("user", "developer", "system") and not turn.get("only_results") for turn in turns]
+        return max((index for index, is_question in enumerate(asks) if is_question), default=0)
 
 
 def _following(messages: list[Message], index: int, variables: dict[str, Any]) -> str | None:
@@ -139,7 +168,8 @@ def _merge_user_turns(messages: list[Message]) -> list[Message]:
             blocks = [
                 f"<tool_result>{m['content']}</tool_result>" if m["role"] == "tool" else m["content"] for m in run
             ]
-            run = [run[-1] | {"role": "user", "content": "\n\n".join(blocks)}]
+            only_results = all(message["role"] == "tool" for message in run)
+            run = [run[-1] | {"role": "user", "content": "\n\n".join(blocks), "only_results": only_results}]
         turns += run
     return turns
 

@@ -1,4 +1,4 @@
-"""The fixed wording of DeepSeek's V3.1, V3.2 and V4 prompts (DeepSeek, MIT licence). The models were trained on it."""
+"""The fixed wording of DeepSeek's V3.1 to V4.1 prompts (DeepSeek, MIT licence). The models were trained on it."""
 
 V31_TOOL = "### {name}\nDescription: {description}\n\nParameters: {parameters}\n\n"
 V31_TOOLS = (
@@ -66,6 +66,8 @@ V4_TOOLS = (
     "{tools}\n\n"
     "You MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.\n"
 )
+V41_TOOLS = V4_TOOLS.replace("｜DSML｜tool_calls", "｜DSML｜calls").replace("｜DSML｜", "｜DSML｜ ")
+V41_EFFORT = "Reasoning Effort: {} (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
 EFFORT_ABSOLUTE = (
     "Reasoning Effort: Absolute maximum with no shortcuts permitted.\n"
     "You MUST be very thorough in your thinking and comprehensively decompose the problem to resolve the root "

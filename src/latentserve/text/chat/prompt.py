@@ -17,25 +17,27 @@ from latentserve.text.chat.conversation import (
     sort_results,
     split_reasoning,
 )
-from latentserve.text.chat.deepseek_prompt import DeepSeekPrompt, V4Prompt, V32Prompt
+from latentserve.text.chat.deepseek_prompt import DeepSeekPrompt, V4Prompt, V32Prompt, V41Prompt
+from latentserve.text.chat.kimi_prompt import K3Prompt
 from latentserve.text.chat.kimi_tools import declare_tools
 from latentserve.text.chat.reply import Reasoning, ReplyParser, ReplyShape
+from latentserve.text.chat.switches import check_effort, checked_variables, with_all_switches, with_defaults
 from latentserve.text.chat.template import ChatTemplate, read_override, read_templates
 from latentserve.text.generation_config import read_model_config
 from latentserve.text.grammar.constraint import Constraint
-from latentserve.text.json_input import clean_json
-from latentserve.text.tokenizer.markers import BREAK, DSML, END_THINK, THINK
+from latentserve.text.json_input import clean_json, parse_json
+from latentserve.text.tokenizer.markers import BREAK, DSML, END_THINK, OPEN, SEAM, THINK, Channels
 from latentserve.text.tokenizer.stops import StopStrings
 from latentserve.text.tokenizer.vocabulary import Tokenizer
 from latentserve.text.tools.base import ToolFormat
 from latentserve.text.tools.declarations import ToolChoice, read_tool_choice, read_tools
-from latentserve.text.tools.formats import HERMES, TOOL_FORMATS, detect_tool_format
+from latentserve.text.tools.formats import HERMES, KIMI_K3, TOOL_FORMATS, detect_tool_format
 
-# vLLM's names. All of them mean the same two tags.
-REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "ling3", "qwen3")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
-_KEEP_REASONING = {"clear_thinking": False, "drop_thinking": False, "preserve_thinking": True}  # GLM, DeepSeek, Kimi
+# vLLM's names. All but kimi_k3 mean the same two tags.
+REASONING_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41"),
+    *("glm45", "glm47", "kimi_k2", "kimi_k3", "ling3", "qwen3"),
+)
 _KEPT_GRAMMARS = 16
 # Follows a message that is to be continued. No input holds a lone surrogate, and the space shows whether it is trimmed.
 _CUT = "\ud801 "
@@ -53,7 +55,7 @@ class ChatRequest:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | int | None = None
     add_special_tokens: bool = False
     chat_template: str | None = None  # Jinja source, from a trusted caller
     max_length: int | None = None  # a prompt of far more tokens is refused before all of it is tokenised
@@ -73,7 +75,7 @@ class ChatPrompt:
 
 @dataclass(frozen=True)
 class _Dialect:
-    renderer: ChatTemplate | DeepSeekPrompt
+    renderer: ChatTemplate | DeepSeekPrompt | K3Prompt
     tool_format: ToolFormat
     reasons: bool
 
@@ -102,23 +104,32 @@ class Chat:
             if name and name not in known:
                 raise ConfigError(f"Unknown --{flag} {name!r}. Leave it out, or use one of {', '.join(known)}.")
         self._tokenizer = tokenizer
+        config = read_model_config(folder, overrides)
+        self._takes_effort_numbers = config.get("model_type") == "deepseek_v41"
         try:
-            self._default_variables = _with_all_switches(_checked_variables(default_variables))
+            self._default_variables = with_all_switches(checked_variables(default_variables))
+            check_effort(self._default_variables, self._takes_effort_numbers)
         except RequestError as error:
             raise ConfigError(f"In --default-chat-template-kwargs, {error}") from None
         self._disarmer = Disarmer(tokenizer)
         self._grammars: dict[str, tuple[Constraint, ToolChoice]] = {}  # the most recently used last
         self._lock = threading.Lock()
-        self._forced_format = TOOL_FORMATS.get(tool_call_parser or "")
+        self._forced_format = KIMI_K3 if reasoning_parser == "kimi_k3" else TOOL_FORMATS.get(tool_call_parser or "")
         self._forced_separator = part_separator
         self._forced_reasoning = bool(reasoning_parser)
-        config = read_model_config(folder, overrides)
         self._sorts_tool_keys = config.get("model_type") == "kimi_linear"  # as its tokenizer class does
         sources = (
             {"default": read_override(chat_template)} if chat_template else read_templates(template_folder or folder)
         )
         # V3.2-Exp has V3.2's model type, but V3.1's template and vocabulary.
-        built_in = _built_in_prompt(config) if not sources or (DSML in tokenizer.added and not chat_template) else None
+        has_markup = DSML in tokenizer.added or OPEN in tokenizer.added
+        built_in = _built_in_prompt(config) if not sources or (has_markup and not chat_template) else None
+        names = {tool_call_parser, reasoning_parser, "kimi_k3" if isinstance(built_in, K3Prompt) else None} - {None, ""}
+        if "kimi_k3" in names and (len(names) > 1 or isinstance(built_in, DeepSeekPrompt)):
+            raise ConfigError(
+                "kimi_k3 is the parser of Kimi K3 alone, for both its reasoning and its calls. "
+                "Leave --tool-call-parser and --reasoning-parser out."
+            )
         if built_in:
             self._dialects = {"default": _Dialect(built_in, self._forced_format or built_in.tool_format, True)}
         else:
@@ -137,12 +148,13 @@ class Chat:
         shows_tools = bool(choice.tools or (tools and dialect.renderer.shows_tools))
         form, markers = dialect.tool_format, self._tokenizer.markers
         listed = [tool for tool in definitions or () if tool["function"]["name"] not in request.unlisted_tools]
-        text = self._render(dialect, messages, listed if shows_tools and listed else None, request)
-        plain_text = text.replace(BREAK, "")
+        variables = self._variables(request) | (_options(request, bool(tools)) if form is KIMI_K3 else {})
+        text = self._render(dialect, messages, listed if shows_tools and listed else None, variables, request)
+        plain_text = text.replace(BREAK, "").replace(SEAM, "")
         if request.max_length is not None:
             self._tokenizer.check_length(plain_text, request.max_length, "messages")
         shape = ReplyShape(
-            _reasoning(text, messages, request) if dialect.reasons else "none",
+            _reasoning(text, messages, request, form.channels) if dialect.reasons else "none",
             form,
             choice,
             structured=request.structured_outputs is not None,
@@ -150,6 +162,7 @@ class Chat:
             quotes_markup=(form is HERMES and form.opener not in markers) or _quotes_markup(messages, form),
             earlier_calls=sum(len(message.get("tool_calls", ())) for message in messages),
             has_tools=shows_tools,
+            element_ids=self._tokenizer.element_ids if form is KIMI_K3 else (),
         )
         constraint = Constraint()
         if shows_tools or shape.structured:
@@ -171,7 +184,7 @@ class Chat:
     def _template_dialect(self, source: str) -> _Dialect:
         form = self._forced_format or detect_tool_format(source, self._tokenizer.added)
         reasons = self._forced_reasoning or END_THINK in self._tokenizer.added or THINK in source or END_THINK in source
-        return _Dialect(ChatTemplate(source, self._tokenizer.named, form), form, reasons)
+        return _Dialect(ChatTemplate(source, self._tokenizer.named, form), form, reasons or form is KIMI_K3)
 
     def _dialect(self, request: ChatRequest, has_tools: bool) -> _Dialect:
         if request.chat_template:
@@ -186,27 +199,47 @@ class Chat:
             )
         return dialect
 
-    def _render(self, dialect: _Dialect, messages: list[Message], tools: Any, request: ChatRequest) -> str:
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        """For the template."""
+        if request.add_generation_prompt and request.continue_final_message:
+            raise RequestError(
+                "'continue_final_message' needs 'add_generation_prompt' to be false.", "continue_final_message"
+            )
+        variables = checked_variables(request.chat_template_kwargs)
+        if request.reasoning_effort is not None:
+            variables["reasoning_effort"] = request.reasoning_effort
+        check_effort(variables, self._takes_effort_numbers)
+        cue = {"add_generation_prompt": request.add_generation_prompt}
+        return with_defaults(variables, self._default_variables) | cue
+
+    def _render(
+        self, dialect: _Dialect, messages: list[Message], tools: Any, variables: dict[str, Any], request: ChatRequest
+    ) -> str:
         """The prompt, with a BREAK in each marker that is to stay text."""
         if dialect.tool_format.numbered:
             number_calls(messages, dialect.tool_format)
         else:
             messages = sort_results(messages)
-        variables = _variables(request, self._default_variables)
         if tools and (self._sorts_tool_keys or dialect.renderer.sorts_tool_keys):
             tools = json.loads(json.dumps(tools, sort_keys=True))
         if tools and dialect.renderer.sorts_tool_keys:
             variables = {"tools_ts_str": declare_tools(tools)} | variables
-        finished = len(messages) - request.continue_final_message
+        finished, channels = len(messages) - request.continue_final_message, dialect.tool_format.channels
         if dialect.reasons:
-            messages = [*map(split_reasoning, messages[:finished]), *messages[finished:]]
-        messages = [self._disarmer.message(message) for message in messages]
+            messages = [
+                *(split_reasoning(each, not channels.answer) for each in messages[:finished]),
+                *messages[finished:],
+            ]
+        takes_markers = dialect.renderer.takes_typed_markers
+        messages = [self._disarmer.message(each, takes_markers or i == finished) for i, each in enumerate(messages)]
         tools, variables, final = self._disarmer.value(tools), self._disarmer.value(variables), messages[-1]
         if request.continue_final_message and dialect.reasons and finished and _opens_reasoning(final):
             # Most templates would close an empty block first, and the message would open a second.
-            cue = _with_all_switches({"thinking": True, "add_generation_prompt": True})
+            cue = with_all_switches({"thinking": True, "add_generation_prompt": True})
             text = dialect.renderer.render(messages[:-1], tools, variables | cue)
-            return (text.rpartition(THINK)[0] if text.rstrip().endswith(THINK) else text) + final["content"]
+            start = text.rpartition(channels.think)[0] if text.rstrip().endswith(channels.think) else text
+            content = final["content"].removeprefix(THINK).replace(END_THINK, channels.end_think + channels.answer, 1)
+            return start + channels.think + content
         if request.continue_final_message:
             final["content"] += _CUT
         text = dialect.renderer.render(messages, tools, variables)
@@ -221,10 +254,17 @@ class Chat:
         return before if after.startswith(" ") else before.rstrip()
 
 
-def _built_in_prompt(config: dict[str, Any]) -> DeepSeekPrompt | None:
-    if config.get("model_type") == "deepseek_v32":
-        return V32Prompt()
-    return V4Prompt(config) if config.get("model_type") == "deepseek_v4" else None
+def _built_in_prompt(config: dict[str, Any]) -> DeepSeekPrompt | K3Prompt | None:
+    match config.get("model_type"):
+        case "deepseek_v32":
+            return V32Prompt()
+        case "deepseek_v4":
+            return V4Prompt(config)
+        case "deepseek_v41":
+            return V41Prompt(config)
+        case "kimi_k3" | "kimi_k31" as model_type:
+            return K3Prompt(knows_medium=model_type == "kimi_k31")
+    return None
 
 
 def _opens_reasoning(message: Message) -> bool:
@@ -236,60 +276,26 @@ def _quotes_markup(messages: list[Message], form: ToolFormat) -> bool:
     return any(sign in text for sign in form.signs for text in texts)
 
 
-def _variables(request: ChatRequest, defaults: dict[str, Any]) -> dict[str, Any]:
-    """For the template."""
-    if request.add_generation_prompt and request.continue_final_message:
-        raise RequestError(
-            "'continue_final_message' needs 'add_generation_prompt' to be false.", "continue_final_message"
-        )
-    variables = _checked_variables(request.chat_template_kwargs)
-    if request.reasoning_effort is not None:
-        variables["reasoning_effort"] = request.reasoning_effort
-    if variables.keys() & _KEEP_REASONING.keys():
-        defaults = {key: value for key, value in defaults.items() if key not in _KEEP_REASONING}
-    return defaults | _with_all_switches(variables) | {"add_generation_prompt": request.add_generation_prompt}
+def _options(request: ChatRequest, has_tools: bool) -> dict[str, Any]:
+    """The variables by which Kimi K3 is told what the grammar will hold it to. `structured_outputs` stays unseen."""
+    options = {"tool_choice": request.tool_choice} if has_tools and isinstance(request.tool_choice, str) else {}
+    if (params := request.structured_outputs) is None or params.source == "structured_outputs":
+        return options
+    kind, value = params.constraint
+    if kind == "json":
+        schema = parse_json(value, params.source) if isinstance(value, str) else clean_json(value, params.source)
+        return options | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    return options | {"response_format": {"type": kind}}
 
 
-def _checked_variables(given: Any) -> dict[str, Any]:
-    param = "chat_template_kwargs"
-    given = clean_json(given or {}, param)
-    if not isinstance(given, dict) or given.keys() & _RESERVED_VARIABLES:
-        raise RequestError(f"'{param}' must be an object without {', '.join(sorted(_RESERVED_VARIABLES))}.", param)
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def _with_all_switches(variables: dict[str, Any]) -> dict[str, Any]:
-    """Each family has its own switch for thinking, and for keeping old reasoning. Any one of them sets them all."""
-    if (thinks := _thinking_switch(variables)) is not None:
-        mode = "thinking" if thinks else "chat"
-        variables = {"thinking": thinks, "enable_thinking": thinks, "thinking_mode": mode} | variables
-    if any(variables.get(key) is value for key, value in _KEEP_REASONING.items()):
-        return _KEEP_REASONING | variables
-    return variables
-
-
-def _thinking_switch(variables: dict[str, Any]) -> bool | None:
-    """None leaves it to the model's default."""
-    effort, mode = variables.get("reasoning_effort"), variables.get("thinking_mode")
-    if effort not in (None, *_EFFORTS):
-        raise RequestError(f"'reasoning_effort' must be one of {', '.join(_EFFORTS)}.", "reasoning_effort")
-    if mode not in (None, "thinking", "chat"):
-        raise RequestError('\'thinking_mode\' must be "thinking" or "chat".', "chat_template_kwargs")
-    if mode is not None:
-        return mode == "thinking"
-    for key in ("thinking", "enable_thinking"):
-        if key in variables:
-            if variables[key] not in (True, False):
-                raise RequestError(f"'{key}' must be true or false.", "chat_template_kwargs")
-            return bool(variables[key])
-    return None if effort is None else effort != "none"
-
-
-def _reasoning(prompt: str, messages: list[Message], request: ChatRequest) -> Reasoning:
+def _reasoning(prompt: str, messages: list[Message], request: ChatRequest, channels: Channels) -> Reasoning:
     """Where the prompt leaves the model."""
     if request.continue_final_message:
         final = messages[-1]["content"]
         if final.strip():
-            return "open" if final.rfind(THINK) > final.rfind(END_THINK) else "none"
+            shown = prompt if channels.answer else final  # in elements, a typed tag may have stayed text
+            return "open" if shown.rfind(channels.think) > shown.rfind(channels.end_think) else "none"
     end = prompt.rstrip()
-    return "open" if end.endswith(THINK) else "none" if end.endswith(END_THINK) else "optional"
+    return (
+        "open" if end.endswith(channels.think) else "none" if end.endswith(channels.answer or END_THINK) else "optional"
+    )

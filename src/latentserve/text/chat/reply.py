@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from latentserve.text.tokenizer.markers import END_THINK, THINK
+from latentserve.text.tokenizer.markers import BREAK, CLOSE, ELEMENTS, END_THINK, OPEN, SEP, THINK
 from latentserve.text.tokenizer.stops import StopStrings
 from latentserve.text.tools.base import ToolFormat
 from latentserve.text.tools.declarations import ToolChoice
@@ -28,6 +28,7 @@ class ReplyShape:
     quotes_markup: bool = False
     earlier_calls: int = 0  # Kimi numbers its calls through the whole conversation
     has_tools: bool = False  # even if none may be called
+    element_ids: tuple[int, ...] = ()  # the tokens of Kimi K3's markers. If there are any, only they are markup
 
     @property
     def openers(self) -> list[str]:
@@ -35,7 +36,8 @@ class ReplyShape:
         return [] if self.tool_choice.mode == "none" else self.tool_format.openers
 
     def is_markup(self, text: str) -> bool:
-        return any(marker in text for marker in (THINK, END_THINK, *self.tool_format.signs))
+        form = self.tool_format
+        return any(marker in text for marker in (form.channels.think, form.channels.end_think, *form.signs))
 
 
 @dataclass(slots=True)
@@ -70,13 +72,16 @@ class ReplyParser:
         self._space = ""  # at the end of the content so far; it is dropped if only markup follows
         self._has_content = self._has_markup = False
         self._read = 0, 0  # how many pieces and calls
-        self._steps = self._read_reply()
+        self._steps = self._read_elements() if shape.tool_format.channels is ELEMENTS else self._read_reply()
 
     @property
     def has_calls(self) -> bool:
         return bool(self._calls)
 
-    def push(self, text: str) -> None:
+    def push(self, text: str, token: int | None = None) -> None:
+        """`token` gave the text. Without it, a marker that is spelled out cannot be told from its token."""
+        if self._shape.element_ids and token is not None and token not in self._shape.element_ids:
+            text = text.replace("|", BREAK + "|")
         self._reader.text += text
         next(self._steps, None)
 
@@ -106,7 +111,7 @@ class ReplyParser:
         return delta
 
     def _sink(self, target: str | int) -> Sink:
-        return lambda text: self._pieces.append((target, text))
+        return lambda text: self._pieces.append((target, text.replace(BREAK, "")))
 
     def _read_reply(self) -> Reading[None]:
         shape, reader, form = self._shape, self._reader, self._shape.tool_format
@@ -130,6 +135,37 @@ class ReplyParser:
         if not self._has_markup:
             self._pieces.append(("content", self._space))
 
+    def _read_elements(self) -> Reading[None]:
+        """Kimi K3's reply. Every tag ends the element before it, and text outside `think` is content."""
+        shape, reader, form = self._shape, self._reader, self._shape.tool_format
+        tag = ELEMENTS.think if shape.reasoning == "open" else ELEMENTS.answer
+        with suppress(EndOfText):
+            while True:
+                self.in_reasoning = tag == ELEMENTS.think
+                if tag in (ELEMENTS.think, ELEMENTS.answer):
+                    sink = self._sink("reasoning") if self.in_reasoning else self._add_answer
+                    marker = yield from self._read_text(form.signs, sink)
+                else:
+                    yield from reader.spaces()
+                    marker = yield from reader.until(form.signs, self._add_answer)
+                self.in_reasoning = False
+                self._end_element()
+                tag = ""
+                while marker != SEP:  # a tag that another interrupts is dropped
+                    if marker == OPEN and (yield from reader.skip(form.call_begin.removeprefix(OPEN))):
+                        yield from form.read(form.call_begin, reader, shape.tool_choice.tools, self._open_call)
+                        tag = form.call_end
+                        break
+                    name, end = yield from reader.collect([OPEN, CLOSE, SEP])
+                    tag, marker = marker + name + end, end
+        self._end_element()
+
+    def _end_element(self) -> None:
+        """Its space is its own, and no padding of markup."""
+        self._end_text()
+        self._pieces.append(("content", self._space))
+        self._space = ""
+
     def _read_answer(self) -> Reading[str]:
         """Up to the first markup."""
         shape, form = self._shape, self._shape.tool_format
@@ -149,7 +185,7 @@ class ReplyParser:
             raise
 
     def _add_answer(self, text: str) -> None:
-        self._add_content(self._stops.push(text))
+        self._add_content(self._stops.push(text.replace(BREAK, "")))
 
     def _end_text(self) -> None:
         self._add_content(self._stops.finish())
@@ -166,7 +202,7 @@ class ReplyParser:
     def _open_call(self, name: str) -> Sink:
         if self._shape.tool_choice.mode == "none" or self._stops.found is not None:
             return lambda _: None
-        form, index = self._shape.tool_format, len(self._calls)
+        form, index, name = self._shape.tool_format, len(self._calls), name.replace(BREAK, "")
         numbered_id = form.header(name, self._shape.earlier_calls + index)
         self._calls.append((numbered_id if form.numbered else f"call_{secrets.token_hex(12)}", name))
         self._pieces.append((index, ""))

@@ -78,6 +78,8 @@ def read_override(path_or_source: str) -> str:
 class ChatTemplate:
     """Templates differ in what they can show. Trial renderings find that out, and the rest is written into content."""
 
+    takes_typed_markers = True  # the reply's markers act as tokens in a system prompt or an earlier reply
+
     def __init__(self, source: str, named_tokens: dict[str, str], tool_format: ToolFormat) -> None:
         if not source.strip():
             raise ConfigError("The chat template is empty. Download it again, or give another with --chat-template.")

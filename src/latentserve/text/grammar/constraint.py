@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from latentserve.text.tokenizer.markers import THINK
+
 
 class ThinkingBudget(NamedTuple):
     tokens: int  # of reasoning, after which it is closed
     is_open: bool  # by the prompt. If not, the model may open it at the start of its output
     closing: Sequence[int]  # the tokens of `</think>`
     ends: Sequence[str]  # with which the model itself ends its reasoning
+    opening: str = THINK
+    element_ids: Sequence[int] = ()  # as in `ReplyShape`
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from latentserve.errors import RequestError
 from latentserve.text.grammar.constraint import Constraint
 from latentserve.text.grammar.limits import MAX_GRAMMAR_CHARACTERS, check_limit, parser_limits
-from latentserve.text.tokenizer.markers import DSML, END_THINK, THINK, MarkerSet
+from latentserve.text.tokenizer.markers import DSML, ELEMENT_MARKERS, END_THINK, THINK, MarkerSet
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -76,6 +76,7 @@ class GrammarWriter:
     def __init__(self, marker_tokens: Mapping[str, int], param: str) -> None:
         self.marker_tokens = marker_tokens
         self._token_set = MarkerSet(marker_tokens.keys() - set(TEXT_MARKERS))
+        self._tokens_only = tuple(marker for marker in ELEMENT_MARKERS if marker in marker_tokens)
         self._param = param
         self._names: dict[tuple[str, str, str | None], str] = {}
         self._definitions: dict[str, str] = {}  # by name
@@ -118,7 +119,7 @@ class GrammarWriter:
         The markers must be tags, or parts of tags that end in `｜`. The text is lexed in pieces, a new one at each `<`,
         so that a plain repetition, whose mask is cheap, is under way at almost every token.
         """
-        if not markers:
+        if not (markers := self._spellable(markers)):
             return ANY_TEXT if may_be_empty else "/(?s:.+)/"
         bare, unclosed = "/[^<]+/", "/<[^<>]*/"
         if parts := [marker for marker in markers if not marker.endswith(">")]:
@@ -136,8 +137,14 @@ class GrammarWriter:
     def text_until(self, end: str, text: str = ANY_TEXT, markers: Sequence[str] = ()) -> str:
         """What matches the terminal `text` and spells neither `end` nor the markers, and then `end`."""
         head, *rest = self._token_set.split(end)
+        if markers := self._spellable([end, *markers]):
+            text = without(text, markers)
         # Text that runs up to fixed text has to be one lexeme with it.
-        return f"{self.terminal(f'{without(text, [end, *markers])} {quoted(head)}')} {self.literal(''.join(rest))}"
+        return f"{self.terminal(f'{text} {quoted(head)}')} {self.literal(''.join(rest))}"
+
+    def _spellable(self, markers: Iterable[str]) -> list[str]:
+        """Those that are markup even in ordinary tokens."""
+        return [marker for marker in markers if not marker.startswith(self._tokens_only)]
 
     def lark(self, source: str, may_be_slow: bool = False) -> str:
         self._may_be_slow |= may_be_slow

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from latentserve.text.grammar.constraint import ThinkingBudget
-from latentserve.text.tokenizer.markers import THINK
 
 _PARTIAL_CHARACTER = re.compile(rb"([\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
 _TAIL_BYTES = 64  # more than any marker has
@@ -50,7 +49,7 @@ class _Place(NamedTuple):
     phase: str  # "before", "reasoning" or "after"
     tail: bytes = b""  # of the output
     spent: int = 0  # tokens of reasoning
-    closed: int = 0  # tokens of the closing that have been forced
+    closed: int = 0  # tokens of the closing that the output ends with
 
 
 class Budget:
@@ -77,15 +76,18 @@ class Budget:
         return None if waits else self._budget.closing[closed]
 
     def accept(self, token: int) -> None:
-        place = self._places[-1]
-        text = place.tail + self._token_bytes(token)
+        place, piece, closing = self._places[-1], self._token_bytes(token), self._budget.closing
+        if self._budget.element_ids and token not in self._budget.element_ids:
+            piece = piece.replace(b"|", b" ")  # a marker that is spelled out ends nothing
+        text = place.tail + piece
         if place.phase == "before":
-            opening = THINK.encode()
+            opening = self._budget.opening.encode()
             phase = "reasoning" if text.startswith(opening) else "before" if opening.startswith(text) else "after"
             place = place._replace(phase=phase, tail=text)
         elif place.phase == "reasoning":
             phase = "after" if any(end in text for end in self._ends) else "reasoning"
-            closed = place.closed + (token == self.forced())
+            # The budget may run out while the model is in the middle of its own closing.
+            closed = place.closed + 1 if token in closing[place.closed : place.closed + 1] else int(token == closing[0])
             place = place._replace(phase=phase, tail=text[-_TAIL_BYTES:], spent=place.spent + 1, closed=closed)
         self._places.append(place)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -28,8 +29,27 @@ REPLY_MARKERS = (
     "<arg_value>",
     "</arg_value>",
 )
+# Kimi K3 writes every boundary with these. Only the tokens are markup: spelled out, they are text, in a reply too.
+ELEMENT_MARKERS = OPEN, CLOSE, SEP = "<|open|>", "<|close|>", "<|sep|>"
 # Stands inside a marker that is to stay text. It is a lone surrogate, which no accepted input holds.
 BREAK = "\ud800"
+SEAM = "\ud802"  # likewise. Stands between two pieces of a prompt that are tokenised apart
+
+
+@dataclass(frozen=True)
+class Channels:
+    """What encloses the parts of a reply."""
+
+    think: str = THINK
+    end_think: str = END_THINK
+    answer: str = ""
+    end_answer: str = ""
+    end: str = ""  # of the whole, before the stop id
+
+
+ELEMENTS = Channels(
+    f"{OPEN}think{SEP}", f"{CLOSE}think{SEP}", f"{OPEN}response{SEP}", f"{CLOSE}response{SEP}", f"{CLOSE}message{SEP}"
+)
 
 
 class MarkerSet:

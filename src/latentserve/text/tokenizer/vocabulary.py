@@ -15,7 +15,7 @@ import tokenizers
 
 from latentserve.checkpoint.files import read_json, read_text
 from latentserve.errors import ConfigError, ContextError, RequestError
-from latentserve.text.tokenizer.markers import BREAK, DSML, REPLY_MARKERS, MarkerSet
+from latentserve.text.tokenizer.markers import BREAK, DSML, ELEMENT_MARKERS, REPLY_MARKERS, SEAM, MarkerSet
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _SLICE_CHARACTERS = 1 << 16
@@ -31,8 +31,9 @@ class Tokenizer(ABC):
         self.special_ids = frozenset(special_ids)  # what `skip_special_tokens` skips
         self.named = named  # bos_token, eos_token and so on
         self.eos_id = added.get(named.get("eos_token", ""))
-        self.markers = {marker: added[marker] for marker in REPLY_MARKERS if marker in added}
+        self.markers = {marker: added[marker] for marker in (*REPLY_MARKERS, *ELEMENT_MARKERS) if marker in added}
         self.marker_ids = frozenset(self.markers.values())
+        self.element_ids = tuple(added[marker] for marker in ELEMENT_MARKERS if marker in added)
         # The `special` flag is not enough: DeepSeek's <｜User｜> and Kimi's tool markers lack it.
         self.controls = {
             text: token
@@ -51,7 +52,11 @@ class Tokenizer(ABC):
         return self._wrap(ids) if add_special_tokens else ids
 
     def encode_chat(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """As `encode`, but the markers that hold a BREAK are spelled out in ordinary tokens."""
+        """As `encode`, but the markers that hold a BREAK are spelled out in ordinary tokens. No token spans a SEAM."""
+        ids = [token for piece in text.split(SEAM) for token in self._encode_disarmed(piece)]
+        return self._wrap(ids) if add_special_tokens else ids
+
+    def _encode_disarmed(self, text: str) -> list[int]:
         ids: list[int] = []
         intact: list[str] = []
         for piece in self.control_set.split(text) if BREAK in text else [text]:
@@ -60,8 +65,7 @@ class Tokenizer(ABC):
                 intact = []
             else:
                 intact.append(piece)
-        ids += self._encode("".join(intact))
-        return self._wrap(ids) if add_special_tokens else ids
+        return ids + self._encode("".join(intact))
 
     def check_length(self, text: str, limit: int, param: str) -> None:
         """Refuses a text that is far too long, without the minute and the gigabytes that all its tokens can take.

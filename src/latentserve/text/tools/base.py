@@ -9,6 +9,7 @@ from latentserve.text.grammar.json_rules import JsonRules
 from latentserve.text.grammar.lark import NAME_CHARACTER, GrammarWriter, either, quoted
 from latentserve.text.grammar.schema import Schema
 from latentserve.text.json_input import to_json
+from latentserve.text.tokenizer.markers import Channels
 from latentserve.text.tools.declarations import ToolChoice, Tools
 from latentserve.text.tools.reader import Reader, Reading, Sink
 
@@ -25,6 +26,7 @@ class ToolFormat(ABC):
     markers out, so a call counts without them.
     """
 
+    channels: Channels = Channels()  # noqa: RUF009 (it is frozen)
     lead: str = ""
     section_begin: str = ""
     pad: str = ""
@@ -81,10 +83,10 @@ class ToolFormat(ABC):
             return either(dict.fromkeys([writer.literal(marker), *([quoted(marker)] if spelled else [])]))
 
         values = JsonRules(writer)
-        rest = f"/[0-9]{{1,6}}/ {writer.literal(self.after_name)}" if self.numbered else ""
+        rest = self._number_grammar(writer)
         after = ":" if self.numbered else self.after_name
         # A name is one lexeme with what ends it, as it may be the start of another name.
-        heads = [(writer.literal(name + after), schema) for name, schema in choice.tools.items()]
+        heads = [(writer.literal(self._spell(name) + after), schema) for name, schema in choice.tools.items()]
         if choice.any_name:
             heads.append((f"{writer.other_name(NAME_CHARACTER, choice.tools)} {writer.literal(after)}", UNDECLARED))
         calls = [f"{head} {rest} {self._arguments_grammar(writer, values, schema)}" for head, schema in heads]
@@ -104,6 +106,17 @@ class ToolFormat(ABC):
             marker = yield from reader.until([self.call_begin, *(end for _, end in self.sections)])
         if marker == self.call_begin:
             yield from self._read_call(reader, tools, open_call)
+
+    def _spell(self, name: str) -> str:
+        """A tool's name or an argument's key, as it is written."""
+        return name
+
+    def _unspell(self, text: str) -> str:
+        return text
+
+    def _number_grammar(self, writer: GrammarWriter) -> str:
+        """For the rest of the header, after the name and what ends it."""
+        return f"/[0-9]{{1,6}}/ {writer.literal(self.after_name)}" if self.numbered else ""
 
     def _name(self, header: str) -> str:
         name = header.removeprefix(self.before_name)

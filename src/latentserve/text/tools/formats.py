@@ -4,26 +4,27 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from latentserve.text.tokenizer.markers import DSML
+from latentserve.text.tokenizer.markers import CLOSE, DSML, ELEMENTS, OPEN, SEP
 from latentserve.text.tools.base import JsonFormat, ToolFormat
 from latentserve.text.tools.tagged import DsmlFormat, GlmFormat, LingFormat
+from latentserve.text.tools.xtml import XtmlFormat
 
 
-def _dsml(section: str, other: str) -> DsmlFormat:
+def _dsml(section: str, other: str, space: str = "") -> DsmlFormat:
     return DsmlFormat(
         lead="\n\n",
-        section_begin=f"<{DSML}{section}>",
+        section_begin=f"<{DSML}{space}{section}>",
         pad="\n",
         between="\n",
-        section_end=f"</{DSML}{section}>",
+        section_end=f"</{DSML}{space}{section}>",
         other_sections=((f"<{DSML}{other}>", f"</{DSML}{other}>"),),
-        call_begin=f"<{DSML}invoke",
+        call_begin=f"<{DSML}{space}invoke",
         before_name=' name="',
         after_name='">\n',
-        call_end=f"</{DSML}invoke>",
-        key_begin=f'<{DSML}parameter name="',
+        call_end=f"</{DSML}{space}invoke>",
+        key_begin=f'<{DSML}{space}parameter name="',
         key_end='" string="',
-        value_end=f"</{DSML}parameter>",
+        value_end=f"</{DSML}{space}parameter>",
         after_value="\n",
     )
 
@@ -45,6 +46,7 @@ DEEPSEEK_V3 = JsonFormat(
 DEEPSEEK_V31 = JsonFormat(**_DEEPSEEK_MARKERS, after_name="<｜tool▁sep｜>")
 DEEPSEEK_V32 = _dsml("function_calls", "tool_calls")
 DEEPSEEK_V4 = _dsml("tool_calls", "function_calls")
+DEEPSEEK_V41 = _dsml("calls", "tool_calls", space=" ")
 KIMI = JsonFormat(
     section_begin="<|tool_calls_section_begin|>",
     section_end="<|tool_calls_section_end|>",
@@ -54,6 +56,18 @@ KIMI = JsonFormat(
     after_name="<|tool_call_argument_begin|>",
     call_end="<|tool_call_end|>",
     inner_markers=("<|tool_call_argument_begin|>",),
+)
+KIMI_K3 = XtmlFormat(
+    channels=ELEMENTS,
+    section_begin=f"{OPEN}tools{SEP}",
+    section_end=f"{CLOSE}tools{SEP}",
+    call_begin=f"{OPEN}call",
+    before_name=' tool="',
+    after_name='" index="',
+    call_end=f"{CLOSE}call{SEP}",
+    key_begin=f'{OPEN}argument key="',
+    key_end='" type="',
+    value_end=f"{CLOSE}argument{SEP}",
 )
 GLM = GlmFormat(
     call_begin="<tool_call>",
@@ -79,10 +93,12 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseek_v31": DEEPSEEK_V31,
     "deepseek_v32": DEEPSEEK_V32,
     "deepseek_v4": DEEPSEEK_V4,
+    "deepseek_v41": DEEPSEEK_V41,
     "glm45": GLM,
     "glm47": GLM,
     "hermes": HERMES,
     "kimi_k2": KIMI,
+    "kimi_k3": KIMI_K3,
     "ling3": LING,
 }
 
@@ -94,6 +110,8 @@ def detect_tool_format(template: str, vocabulary: Mapping[str, int]) -> ToolForm
     signs = {
         f"{DSML}function_calls": DEEPSEEK_V32,
         f"{DSML}tool_calls": DEEPSEEK_V4,
+        f"{DSML} calls": DEEPSEEK_V41,
+        OPEN: KIMI_K3,
         DEEPSEEK_V3.opener: DEEPSEEK_V3,
         KIMI.opener: KIMI,
         "<role>OBSERVATION</role>": LING,

@@ -53,11 +53,14 @@ class TaggedFormat(ToolFormat):
         marks = Punctuation(end, begin, begin, end)
 
         def tags(owner: Object) -> str:
-            if unwritable := [name for name in owner.listed if self.key_end in name + self.key_end[:-1]]:
+            if unwritable := [name for name in owner.listed if not self._can_write(name)]:
                 schema.skip("properties", f"this model cannot write an argument named {unwritable[0]!r}")
                 return self._arguments_grammar(writer, values, UNDECLARED)
-            keys = [(name, writer.literal(name + self.key_end), each) for name, each in owner.listed.items() if each]
-            listed = {name: f"{key} {self._value(writer, values, schema, each)}" for name, key, each in keys}
+            listed = {
+                name: f"{writer.literal(self._spell(name) + self.key_end)} {self._value(writer, values, schema, each)}"
+                for name, each in owner.listed.items()
+                if each
+            }
             unlisted = [
                 f"{self._unlisted_key(writer, owner, kind)} {self._value(writer, values, schema, kind.values)}"
                 for kind in owner.unlisted
@@ -67,12 +70,16 @@ class TaggedFormat(ToolFormat):
 
         return either(map(tags, schema.values.objects))
 
+    def _can_write(self, key: str) -> bool:
+        return self.key_end not in key + self.key_end[:-1]
+
     def _unlisted_key(self, writer: GrammarWriter, owner: Object, kind: Unlisted) -> str:
-        if owner.listed and not (kind.matching or kind.not_matching):
-            return f"{writer.other_name(_KEY_CHARACTER, owner.listed)} {writer.literal(self.key_end)}"
+        listed = dict.fromkeys([*owner.listed, *map(self._spell, owner.listed)])
+        if listed and not (kind.matching or kind.not_matching):
+            return f"{writer.other_name(_KEY_CHARACTER, listed)} {writer.literal(self.key_end)}"
         conditions = [f"/{_KEY_CHARACTER}+/", *map(raw_search, kind.matching)]
         conditions += [f"~{raw_search(pattern)}" for pattern in kind.not_matching]
-        conditions += [f"~{either(map(quoted, owner.listed))}"] if owner.listed else []
+        conditions += [f"~{either(map(quoted, listed))}"] if listed else []
         return f"{writer.terminal(' & '.join(conditions))} {writer.literal(self.key_end)}"
 
     def _value(self, writer: GrammarWriter, rules: JsonRules, schema: Schema, values: Values) -> str:
@@ -82,8 +89,11 @@ class TaggedFormat(ToolFormat):
         options = [f"{writer.literal(self._value_begin(True))} {either(raws)}"] if raws else []
         if others := self._written_as_json(values):
             value = f"{rules.value(others)} {writer.literal(self.value_end)}"
-            options.append(f"{writer.literal(self._value_begin(False))} {value}")
+            options.append(f"{self._json_begin(writer, others)} {value}")
         return writer.rule(f"{either(options)} {self._after_value(writer)}")
+
+    def _json_begin(self, writer: GrammarWriter, values: Values) -> str:
+        return writer.literal(self._value_begin(False))
 
     def _after_value(self, writer: GrammarWriter) -> str:
         return writer.literal(self.after_value)
@@ -101,7 +111,8 @@ class TaggedFormat(ToolFormat):
 
         def up_to(most: int | None) -> str:
             if string.least < 2 and most is None:
-                return f"{writer.text([self.value_end], may_be_empty=not string.least)} {end}"
+                first_tag = self.value_end[: self.value_end.index(">") + 1]
+                return f"{writer.text([first_tag], may_be_empty=not string.least)} {end}"
             # The second option adds no string. It lets llguidance see that most tokens are allowed.
             counted = writer.text_until(self.value_end, raw_string(String(string.least, most)))
             return f"{counted} | /[^>]{times(string.least, most)}/ {end}"
@@ -111,11 +122,11 @@ class TaggedFormat(ToolFormat):
     def _read_call(self, reader: Reader, tools: Tools, open_call: OpenCall) -> Reading[None]:
         header, marker = yield from reader.collect([self.key_begin, self.call_end])
         name = self._name(header).rsplit(self.after_name, 1)[0] if self.after_name else self._name(header)
-        sink, separator = open_call(name), ""
+        sink, separator = open_call(self._unspell(name)), ""
         sink("{")
         while marker == self.key_begin:
             key, _ = yield from reader.collect([self.key_end])
-            sink(f"{separator}{to_json(key)}: ")
+            sink(f"{separator}{to_json(self._unspell(key))}: ")
             yield from self._read_value(reader, tools.get(name, UNDECLARED), key, sink)
             marker, separator = (yield from reader.until([self.key_begin, self.call_end])), ", "
         sink("}")
@@ -154,12 +165,16 @@ class DsmlFormat(TaggedFormat):
     def reserved(self) -> list[str]:
         return [DSML]
 
+    @property
+    def _argument_tag(self) -> str:
+        return self.value_end.removeprefix(f"</{DSML}").removesuffix(">")
+
     def read(self, marker: str, reader: Reader, tools: Tools, open_call: OpenCall) -> Reading[None]:
         for opener in self.openers:
             if opener.startswith(marker) and (yield from reader.skip(opener.removeprefix(marker))):
                 yield from super().read(opener, reader, tools, open_call)
                 return
-        is_argument = marker.startswith("<" + DSML) and (yield from reader.skip("parameter"))
+        is_argument = marker == f"<{DSML}" and (yield from reader.skip(self._argument_tag))
         yield from reader.until([self.value_end if is_argument else ">"])
 
     def _value_begin(self, is_string: bool) -> str:
