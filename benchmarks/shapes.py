@@ -96,6 +96,9 @@ SHAPES: dict[str, Config] = {
 }
 SHAPES["deepseek-v3.2"] = SHAPES["deepseek-v3"] | _FP8_POWERS | {"model_type": "deepseek_v32"}
 SHAPES["deepseek-v3.2"] |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 128799, "dspark_markov_rank": 256}
+SHAPES["deepseek-v4-flash-0731"] = SHAPES["deepseek-v4-flash"] | _DSPARK | {"dspark_target_layer_ids": [40, 41, 42]}
+SHAPES["deepseek-v4-flash-0731"]["compress_ratios"] = [0, 0, *[4, 128] * 20, 4, 0, 0, 0]
 SHAPES["glm-5.3"] = SHAPES["glm-5"] | {"rope_theta": 8000000, "max_position_embeddings": 1048576}
 SHAPES["glm-5.3"] |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "quantization_config": _FP8}
 for _name in ("glm-5.3", "glm-5.3-flash"):
@@ -106,9 +109,11 @@ def shape(name: str, layers: int | None = None) -> Config:
     """The model's config, or that of its first layers."""
     config: Config = json.loads(json.dumps(SHAPES[name]))
     if layers:
-        config["num_hidden_layers"] = layers
+        whole, config["num_hidden_layers"] = config["num_hidden_layers"], layers
         if "compress_ratios" in config:
-            config["compress_ratios"] = [*config["compress_ratios"][:layers], 0]
+            del config["compress_ratios"][layers:whole]  # the rest are the drafter's
+        if "dspark_target_layer_ids" in config:
+            config["dspark_target_layer_ids"] = list(range(layers))[-len(config["dspark_target_layer_ids"]) :]
         for key in ("kda_layers", "full_attn_layers") if "linear_attn_config" in config else ():
             config["linear_attn_config"][key] = [n for n in config["linear_attn_config"][key] if n <= layers]
     return config

@@ -1,22 +1,27 @@
 """What speculation costs and gains.
 
-    python -m benchmarks.speculation steps    # a step with MTP drafts against a plain one; dummy weights, on a GPU
+    python -m benchmarks.speculation steps    # a step with drafts against a plain one; dummy weights, on a GPU
+    python -m benchmarks.speculation steps --model deepseek-v4-flash-0731 --rank-of 4    # DSpark on one rank
     python -m benchmarks.speculation ngram    # copying and editing a text with the default model, on one CPU thread
 
-Dummy weights accept no drafts, so `steps` shows costs only.
+Dummy weights accept no drafts, so `steps` shows costs only. One rank of several computes as much as a real one, and
+sends nothing.
 """
 
 import argparse
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.workloads import model_folder
 from latentserve import LLM, SamplingParams
 
 LEAD_IN = 16  # a step's time is from the difference of two runs, so that the prompt and the last steps drop out
+DRAFTS = {"mtp": (1, 3), "dspark": (2, 5, 7)}
 TEXT = (
     "The harbour at Saltmarsh opens at six in the morning, when the first boats come back from the northern banks. "
     "Anna weighs each catch on the old brass scale and writes the figure in a green ledger. By eight o'clock the "
@@ -50,20 +55,28 @@ def break_even(cost: float, drafts: int) -> float:
     return float(np.interp(cost, sum(rates**power for power in range(drafts + 1)), rates, right=np.nan))
 
 
-def compare_steps(model: str, layers: int | None, batches: list[int], context: int, steps: int) -> None:
+def compare_steps(
+    model: str, layers: int | None, rank_of: int, drafts: list[int] | None, batches: list[int], context: int, steps: int
+) -> None:
+    """With the checkpoint's own drafter."""
+    method = "dspark" if "dspark_block_size" in SHAPES[model] else "mtp"
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": max(batches)}
     options |= {"max_model_len": context + LEAD_IN + steps, "max_num_batched_tokens": 1024}
     options |= {"num_gpu_blocks_override": max(batches) * (options["max_model_len"] // 64 + 1)}
-    folder, plain = write_shape(model, layers), {}
-    for drafts in (0, 1, 3):
-        config = {"method": "mtp", "num_speculative_tokens": drafts, "back_off": False} if drafts else None
+    if method == "dspark":
+        # The rank's vocabulary is a share of the model's, but a real rank reads the whole Markov table.
+        rank = SHAPES[model]["dspark_markov_rank"] * rank_of
+        options["hf_overrides"] = {"dspark_markov_rank": rank, "dspark_noise_token_id": 2}
+    folder, plain = model_folder(Path(write_shape(model, layers)), None, rank_of), {}
+    for count in (0, *(drafts or DRAFTS[method])):
+        config = {"method": method, "num_speculative_tokens": count, "back_off": False} if count else None
         with LLM(folder, speculative_config=config, **options) as llm:
             for batch in batches:
                 seconds = step_seconds(llm, batch, context, steps)
                 cost, stats = seconds / plain.setdefault(batch, seconds), llm._core.stats()
-                line = f"{batch} sequences, {drafts} drafts: {seconds * 1e3:.3f} ms a step"
-                if drafts:
-                    line += f", {cost:.3f} plain steps, even at an acceptance rate of {break_even(cost, drafts):.2f}"
+                line = f"{batch} sequences, {count} drafts: {seconds * 1e3:.3f} ms a step"
+                if count:
+                    line += f", {cost:.3f} plain steps, even at an acceptance rate of {break_even(cost, count):.2f}"
                     line += f" ({stats.accepted_draft_tokens} of {stats.draft_tokens} accepted)"
                 print(line, flush=True)
 
@@ -100,6 +113,8 @@ if __name__ == "__main__":
     steps = commands.add_parser("steps")
     steps.add_argument("--model", choices=sorted(SHAPES), default="glm-4.7-flash")
     steps.add_argument("--layers", type=int)
+    steps.add_argument("--rank-of", type=int, default=1, help="time one of this many tensor-parallel ranks")
+    steps.add_argument("--drafts", type=int, nargs="+")
     steps.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     steps.add_argument("--context", type=int, default=128)
     steps.add_argument("--steps", type=int, default=128)

@@ -36,7 +36,8 @@ _MINIMA = {
     "master_port": 1,
 }
 MOST_DRAFTS = 15  # with the token before them, the longest span that takes the decode kernels
-_METHODS = ("mtp", "ngram", "draft_model")
+_METHODS = ("mtp", "dspark", "ngram", "draft_model")
+_DSPARK_BLOCK = 5  # of every published checkpoint
 _MTP_ALIASES = ("deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")  # vLLM's older names
 
 
@@ -72,9 +73,16 @@ class Speculation:
         keys.setdefault("method", "draft_model" if "model" in keys else None)
         if keys["method"] in _MTP_ALIASES:
             keys["method"] = "mtp"
+        if keys["method"] == "dspark":
+            keys.setdefault("num_speculative_tokens", _DSPARK_BLOCK)
         keys.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, keys.get("prompt_lookup_max", 2**63)))
         keys.setdefault("prompt_lookup_max", max(cls.prompt_lookup_max, keys["prompt_lookup_min"]))
         return cls(**keys)
+
+    @property
+    def in_checkpoint(self) -> bool:
+        """Whether the drafter comes with the model, and shares its embedding and head."""
+        return self.method in ("mtp", "dspark")
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
@@ -83,6 +91,11 @@ class Speculation:
             problem = f"num_speculative_tokens={self.num_speculative_tokens} is too many. Use at most {MOST_DRAFTS}"
         elif self.method == "draft_model" and self.model is None:
             problem = "model is missing. Name the draft model, or use the method mtp or ngram"
+        elif self.method == "dspark" and self.model:
+            problem = (
+                "model names a DSpark drafter in a repository of its own, which is not supported. Leave it out for "
+                "DeepSeek V4-Flash-0731 and V4.1, which hold theirs, and use the method mtp or ngram for other models"
+            )
         elif self.method != "draft_model" and (self.model or self.revision):
             problem = f"model and revision belong to the method draft_model. Leave them out for {self.method}"
         elif self.prompt_lookup_min > self.prompt_lookup_max:

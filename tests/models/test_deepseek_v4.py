@@ -215,9 +215,9 @@ def test_a_hash_table_that_names_no_expert_is_refused(checkpoint, tmp_path):
         Checkpoint(tmp_path, None).llm()
 
 
-def test_the_later_drafter_is_refused_but_its_model_runs(checkpoint):
+def test_a_model_with_dspark_runs_without_it_and_refuses_mtp(checkpoint):
     overrides = {"hf_overrides": {"dspark_block_size": 5}}
-    with pytest.raises(ConfigError, match="dspark_block_size"):
+    with pytest.raises(ConfigError, match="method dspark"):
         checkpoint.llm(**overrides, speculative_config={"method": "mtp"})
     checkpoint.assert_matches(generate(checkpoint.llm(**overrides), random_prompts(5)))
 

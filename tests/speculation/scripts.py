@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
+from latentserve.runner.block_drafter import BlockProposer
 from latentserve.runner.drafter import Proposer
 from latentserve.scheduler.drafts import DraftPolicy
 from latentserve.scheduler.scheduler import Scheduler
@@ -22,6 +23,8 @@ class Scripts:
         self.by_seed = {}
         self.verdicts = []  # of each verified span: its true start, its drafts, and how many were accepted
         self.first_logits = {}  # the drafter's own, for the first draft after a step, by seed and position
+        self.blocks = {}  # DSpark's own drafts and their logits (None in a graph), by seed and position
+        self._script_blocks(monkeypatch)
         sample, add, finish = Proposer._sample, DraftPolicy.add, Scheduler.finish
 
         def scripted_sample(proposer, logits, slots, positions):
@@ -46,6 +49,27 @@ class Scripts:
         monkeypatch.setattr(Proposer, "_sample", scripted_sample)
         monkeypatch.setattr(DraftPolicy, "add", scripted_add)
         monkeypatch.setattr(Scheduler, "finish", noted_finish)
+
+    def _script_blocks(self, monkeypatch):
+        """After the pass, so that it may be a graph's."""
+        sample, propose = BlockProposer._sample, BlockProposer.propose
+
+        def noted_sample(proposer, logits, *rest):
+            vars(proposer).setdefault("noted", []).append(logits)
+            return sample(proposer, logits, *rest)
+
+        def scripted_propose(proposer, step, *rest):
+            proposer.noted = []
+            propose(proposer, step, *rest)
+            for row, slot in enumerate(each.slot for each in step.inputs.sampled_work if each.proposals):
+                seed, position = int(proposer._sampler_state.seeds[slot]), int(proposer._frontier.positions[slot])
+                drafts = proposer._frontier.tokens[slot, 1:]
+                logits = torch.stack([each[row] for each in proposer.noted]) if proposer.noted else None
+                self.blocks[seed, position] = drafts.tolist(), logits
+                drafts.copy_(torch.tensor(self.by_seed[seed][position + 1 :][: len(drafts)]))
+
+        monkeypatch.setattr(BlockProposer, "_sample", noted_sample)
+        monkeypatch.setattr(BlockProposer, "propose", scripted_propose)
 
     def add(self, seed, plain, right, vocab=VOCAB):
         """Drafts that follow the result `plain`, but for a wrong one after every `right` right ones."""

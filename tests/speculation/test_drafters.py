@@ -151,6 +151,7 @@ def test_large_batches_get_fewer_drafts(scripts, sequences, keys, most):
         ({"method": "eagle3", "model": "x"}, "method='eagle3' is not supported"),
         ({}, "method=None is not supported"),
         ({"method": "draft_model"}, "model is missing"),
+        ({"method": "dspark", "model": "x"}, "repository of its own"),
         ({"method": "mtp", "model": "x"}, "belong to the method draft_model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "at least 1"),
         ({"method": "ngram", "num_speculative_tokens": 16}, "at most 15"),
@@ -169,7 +170,6 @@ def test_bad_configs_are_refused(config, message):
     [
         ("grouped", {"method": "mtp"}, {}, "has no multi-token prediction layer"),
         ("latent", {"method": "deepseek_mtp"}, {"num_nextn_predict_layers": 0}, "has no multi-token prediction layer"),
-        ("compressed", {"method": "mtp"}, {"dspark_block_size": 5}, "prediction layer cannot be used"),
         ("latent", {"model": "grouped"}, {"vocab_size": 300}, "vocabulary of 256 tokens"),
         ("latent", {"model": "delta"}, {}, "cannot be rolled back"),
     ],

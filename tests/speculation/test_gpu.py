@@ -24,7 +24,14 @@ def logprobs(result):
 
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [("latent", "mtp"), ("sparse", "mtp"), ("pooled", "mtp"), ("compressed", "mtp"), ("delta", "draft_model")],
+    [
+        ("latent", "mtp"),
+        ("sparse", "mtp"),
+        ("pooled", "mtp"),
+        ("compressed", "mtp"),
+        ("blockwise", "dspark"),
+        ("delta", "draft_model"),
+    ],
 )
 def test_forced_accept_counts(monkeypatch, kind, method):
     from triton import knobs
@@ -33,7 +40,7 @@ def test_forced_accept_counts(monkeypatch, kind, method):
     prompts, params = random_prompts(*range(118, 123)), [by_noise(seed) for seed in range(5)]
     with tiny_llm(kind, **ON_GPU) as llm:
         plain = run(llm, prompts, params)
-    first_logits = []
+    first_logits, blocks = [], []
     for options in ({}, {"enforce_eager": True, "async_scheduling": False}):
         llm = tiny_llm(kind, speculative_config=speculative(method, 4), **ON_GPU, **options)
         with llm, monkeypatch.context() as patches:
@@ -50,6 +57,28 @@ def test_forced_accept_counts(monkeypatch, kind, method):
                 assert (logprobs(result) - logprobs(expected)).abs().median() < 0.03
             assert scripts.accept_counts == set(range(5)) and not compiled
             first_logits.append(scripts.first_logits)
+            blocks.append(scripts.blocks)
+    if method == "dspark":  # its graph samples too, so the logits stay inside. With such noise its drafts are right.
+        for (seed, position), (drafts, _) in [*blocks[0].items(), *blocks[1].items()]:
+            output = plain[seed].outputs[0].token_ids[position + 1 - len(prompts[seed]) :][:4]
+            assert drafts[: len(output)] == list(output)
+        return
     graphs, eager = first_logits
     errors = torch.stack([(graphs[place] - eager[place]).abs().mean() for place in graphs.keys() & eager.keys()])
     assert len(errors) > 40 and errors.median() < 0.03
+
+
+def test_dspark_drafts_in_graphs_are_those_of_eager_launches(monkeypatch):
+    """Greedy, after prompts that take decode graphs, piecewise graphs and several chunks."""
+    monkeypatch.setattr("latentserve.layers.builder.RESIDUAL_GAIN", 3)
+    scripts, prompts, blocks = Scripts(monkeypatch), random_prompts(3, 30, 150), []
+    scripts.by_seed = {seed: [3] * 200 for seed in range(3)}
+    forced = [SamplingParams(temperature=0, seed=seed, max_tokens=16, logit_bias={9 + seed: 99.0}) for seed in range(3)]
+    for options in ({}, {"enforce_eager": True, "async_scheduling": False}):
+        scripts.blocks = {}
+        with tiny_llm("blockwise", speculative_config=speculative("dspark", 4), **ON_GPU, **options) as llm:
+            run(llm, prompts, forced)
+        blocks.append(scripts.blocks)
+    graphs, eager = blocks
+    same = [graphs[place][0] == eager[place][0] for place in graphs.keys() & eager.keys()]
+    assert len(same) > 20 and sum(same) > 0.7 * len(same)  # rounding may flip a near tie

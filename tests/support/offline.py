@@ -52,9 +52,10 @@ def assert_compiles(function, capability, *arguments):
 
 def warm_up_model(config, slots=64, token_budget=2048, **options):
     """Every kernel variant that an engine would compile at start-up for this config."""
-    from latentserve.cache.storage import CacheLayout
+    from latentserve.models.assembly import assemble
     from latentserve.models.source import ModelSource
     from latentserve.options import EngineOptions
+    from latentserve.parallel.place import ALONE
     from latentserve.protocol.step import Capacity
     from latentserve.runner.runner import Runner
     from latentserve.runner.startup import warmup
@@ -62,10 +63,19 @@ def warm_up_model(config, slots=64, token_budget=2048, **options):
     with tempfile.TemporaryDirectory() as folder, torch.device("cpu"):
         Path(folder, "config.json").write_text(json.dumps(config))
         source, meta = ModelSource(EngineOptions(folder, load_format="dummy", **options)), torch.device("meta")
-        decoder, builder = source.build(meta, torch.bfloat16)
-        sizes, layout = source.architecture.sizes, CacheLayout(tuple(builder.storages), source.architecture.page_size)
+        model = assemble(source, meta, torch.bfloat16, ALONE)
+        sizes, layout = source.architecture.sizes, model.cache
         capacity, length = Capacity(layout.page_size, 1, slots), min(sizes.max_length, 32768)
-        runner = Runner(decoder, layout, capacity, vocab=sizes.vocab, max_length=length, device=meta, kernels=True)
+        runner = Runner(
+            model.decoder,
+            layout,
+            capacity,
+            vocab=sizes.vocab,
+            max_length=length,
+            device=meta,
+            kernels=True,
+            drafter=model.drafter,
+        )
         real_to = torch.Tensor.to
 
         def to(tensor, *args, **kwargs):  # results cannot leave the meta device

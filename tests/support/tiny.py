@@ -41,11 +41,15 @@ KINDS = {
         | {"sliding_window": 16, "hc_sinkhorn_iters": 2},
     ),
 }
+_DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 250, "dspark_markov_rank": 64}
+_DSPARK |= {"dspark_target_layer_ids": [0, 1], "compress_ratios": [4, 128, 0, 0]}
+# With another drafter, and no other kind of storage
+VARIANTS = {"blockwise": (*KINDS["compressed"][:2], KINDS["compressed"][2] | _DSPARK)}
 
 
 @cache
 def tiny_folder(kind, on_gpu=False):
-    name, layers, smaller = KINDS[kind]
+    name, layers, smaller = (KINDS | VARIANTS)[kind]
     if on_gpu and kind == "delta":  # the narrowest heads that its kernels take
         smaller = smaller | {"linear_attn_config": _DELTA | {"head_dim": 64}}
     folder = write_shape(name)

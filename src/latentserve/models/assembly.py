@@ -9,6 +9,7 @@ from latentserve.checkpoint.loader import Loader
 from latentserve.layers.builder import Builder
 from latentserve.models.decoder import Decoder
 from latentserve.models.drafters import Drafter, build_drafter
+from latentserve.models.dspark import DSpark
 from latentserve.models.source import ModelSource
 from latentserve.parallel.place import Place
 
@@ -18,7 +19,7 @@ META = torch.device("meta")  # checks and counts, and allocates nothing
 @dataclass(frozen=True)
 class Assembly:
     decoder: Decoder
-    drafter: Drafter | None
+    drafter: Drafter | DSpark | None
     builder: Builder
     cache: CacheLayout
 
@@ -31,7 +32,8 @@ class Assembly:
             loader.fill(seed)
 
     def _loaders(self) -> list[Loader]:
-        return [self.builder.loader] + ([self.drafter.loader] if self.drafter and self.drafter.loader else [])
+        own = self.drafter.loader if isinstance(self.drafter, Drafter) else None
+        return [self.builder.loader] + ([own] if own else [])
 
 
 def assemble(source: ModelSource, device: torch.device, dtype: torch.dtype, place: Place) -> Assembly:

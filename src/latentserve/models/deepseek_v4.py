@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.tensors import Cache
-from latentserve.errors import ConfigError
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.compressed_attention import (
     DENSE_RATIO,
@@ -51,7 +50,6 @@ class DeepSeekV4(Architecture):
     ratios: tuple[int, ...]  # by layer
     is_hashed: tuple[bool, ...]  # by layer
     has_mtp: bool
-    mtp_variant: str | None  # a config key that marks another kind of drafter, which is not implemented
 
     page_size: ClassVar[int] = 256
     embedding_name: ClassVar[str] = "embed"
@@ -73,11 +71,6 @@ class DeepSeekV4(Architecture):
         return lambda streams: read_streams(streams, mixer)[0]
 
     def predictor(self, builder: Builder, decoder: Decoder) -> Predictor | None:
-        if self.mtp_variant:
-            raise ConfigError(
-                f"config.json: {self.mtp_variant} describes a drafter that latentserve does not implement. "
-                "Speculate with the method 'ngram' instead, or not at all."
-            )
         return _MtpLayer(self, builder / "mtp" / 0, decoder) if self.has_mtp else None
 
     def rename(self, name: str) -> str:
@@ -144,7 +137,6 @@ def read(raw: RawConfig) -> DeepSeekV4:
         ratios=_read_ratios(raw, sizes.layers),
         is_hashed=_read_hashed_layers(raw, sizes.layers),
         has_mtp=raw.integer("num_nextn_predict_layers", 0, least=0) > 0,
-        mtp_variant=next((key for key in raw.keys if key.startswith("dspark_")), None),
     )
 
 

@@ -1,4 +1,4 @@
-"""The networks that make drafts: the checkpoint's own MTP layer, or a second model."""
+"""The networks that make drafts: the checkpoint's own MTP layer or DSpark, or a second model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from latentserve.layers.builder import Builder
 from latentserve.layers.sparse_attention import SparseMLA
 from latentserve.models.decoder import Decoder, Predictor
 from latentserve.models.deepseek import MtpLayer
+from latentserve.models.deepseek_v4 import DeepSeekV4
+from latentserve.models.dspark import DSpark, has_dspark
 from latentserve.models.selection_reuse import SelectionReuse
 from latentserve.models.source import ModelSource
 from latentserve.ops.batch import Batch
@@ -45,13 +47,20 @@ class _WholeModel:
         return self._decoder.logits(state)
 
 
-def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Drafter | None:
+def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Drafter | DSpark | None:
     """None where no network drafts. Its storage is added to the builder's."""
     speculation = source.options.speculation
     if speculation is None or speculation.method == "ngram" or not decoder.is_last:
         return None
     if speculation.method == "draft_model":
         return _draft_model(source, speculation, builder)
+    if speculation.method == "dspark":
+        return _dspark(source, speculation, decoder, builder)
+    if has_dspark(source.raw):
+        raise ConfigError(
+            f"{source.options.model} has DSpark in place of a multi-token prediction layer. "
+            "Use the speculative method dspark instead."
+        )
     remedy = "Use the speculative method ngram or draft_model instead."
     try:
         layer = source.architecture.predictor(builder.within_replica(), decoder)
@@ -64,6 +73,19 @@ def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Dr
         reuse = SelectionReuse(layer, builder.dtype)
         return Drafter(reuse, lookahead=1, later=reuse.later)
     return Drafter(layer, lookahead=1)
+
+
+def _dspark(source: ModelSource, speculation: Speculation, decoder: Decoder, builder: Builder) -> DSpark:
+    model = source.architecture
+    if not isinstance(model, DeepSeekV4) or not has_dspark(source.raw):
+        raise ConfigError(
+            f"{source.options.model} has no DSpark drafter, as DeepSeek V4-Flash-0731 and V4.1 have. "
+            "Use the speculative method mtp, ngram or draft_model instead."
+        )
+    try:
+        return DSpark(source.raw, model, builder.within_replica(), decoder, speculation.num_speculative_tokens)
+    except ConfigError as error:
+        raise ConfigError(f"DSpark cannot be used. {error}") from None
 
 
 def _draft_model(target: ModelSource, speculation: Speculation, builder: Builder) -> Drafter:

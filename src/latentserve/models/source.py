@@ -37,7 +37,7 @@ class ModelSource:
             loader, cache_dtype, place.tensor, place.stage, place.experts, self.options.enable_expert_metrics
         )
         speculation = self.options.speculation
-        decoder = Decoder(self.architecture, builder, drafts=speculation is not None and speculation.method == "mtp")
+        decoder = Decoder(self.architecture, builder, drafts=speculation is not None and speculation.in_checkpoint)
         for pattern in self.architecture.unused_tensors():
             loader.ignore(pattern)
         if place.is_whole:

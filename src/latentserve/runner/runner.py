@@ -14,11 +14,13 @@ from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.models.decoder import Decoder
 from latentserve.models.drafters import Drafter
+from latentserve.models.dspark import DSpark
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.runtime.dispatch import to_device, use_kernels
 from latentserve.ops.sampling.acceptance import Frontier, accept
 from latentserve.protocol.step import LATE, MOST_VERIFIED, Capacity, Masks, Plan, Work
+from latentserve.runner.block_drafter import BlockProposer
 from latentserve.runner.drafter import Proposer, Verified
 from latentserve.runner.graphs import Graph, LoadedStep, capture, graph_shapes, load, padding
 from latentserve.runner.inputs import Outline, SampleRows, Shape, StepInputs, unpack
@@ -44,7 +46,7 @@ class Runner:
         max_length: int,
         device: torch.device,
         kernels: bool,
-        drafter: Drafter | None = None,
+        drafter: Drafter | DSpark | None = None,
     ) -> None:
         """With `layout.max_drafts` but no `drafter`, the drafts come in the plans."""
         self.decoder, self.capacity, self.max_length = decoder, capacity, max_length
@@ -57,14 +59,17 @@ class Runner:
         columns = -(-max_length // (16 * capacity.page_size)) * 16
         self.page_table = torch.zeros(capacity.slots, columns, dtype=torch.int32, device=device)
         self.frontier: Frontier | None = None
-        self.proposer: Proposer | None = None
+        self.proposer: Proposer | BlockProposer | None = None
         if self.max_drafts and decoder.is_last:
             self.frontier = Frontier(
                 tokens=torch.zeros(capacity.slots, 1 + self.max_drafts, dtype=torch.int32, device=device),
                 positions=torch.zeros(capacity.slots, dtype=torch.int32, device=device),
             )
+            tables = self.cache, self.frontier, self.sampler.state, self.page_table
             if drafter:
-                self.proposer = Proposer(drafter, self.cache, self.frontier, self.sampler.state, self.page_table)
+                self.proposer = (
+                    Proposer(drafter, *tables) if isinstance(drafter, Drafter) else BlockProposer(drafter, *tables)
+                )
         self.graphs: list[Graph] = []
         self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size
         self._held: dict[int, Tensor] = {}  # by slot: the logits, [vocabulary], whose mask was late
