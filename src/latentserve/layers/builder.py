@@ -1,9 +1,9 @@
 """What a block is, and what it is built from: its weights, by name, and a place to declare its storage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from latentserve.parallel.place import Stage
 
 Split = Literal["rows", "columns"] | None
 S = TypeVar("S", bound=Storage)
+T = TypeVar("T")
 
 # Dummy matrices that write into the residual stream are this much smaller, so that tokens spread over the experts.
 RESIDUAL_GAIN = 0.1
@@ -32,6 +33,7 @@ class Block(ABC):
 
     mhc: StreamMixer | None = None  # the hyper-connection that replaces its residual connection, if any
     depth: DepthConnection | None = None  # or the attention over depth that does. All blocks then have one.
+    is_whole = False  # if so, it sums over the ranks and adds the residual by itself
 
     @property
     @abstractmethod
@@ -56,7 +58,9 @@ class Builder:
     storages: list[Storage] = field(default_factory=list)
     moe_layers: list[str] = field(default_factory=list)  # their prefixes
     expert_counters: dict[str, Tensor] = field(default_factory=dict)  # by the layer's prefix
+    preludes: list[Callable[[Batch, Cache], None]] = field(default_factory=list)  # they run before a step's first layer
     prefix: str = ""
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def __truediv__(self, name: str | int) -> "Builder":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -75,6 +79,12 @@ class Builder:
     @property
     def device(self) -> torch.device:
         return self.loader.device
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A part that several layers of this stage use. The first to ask for it makes it."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def declare(self, storage: S) -> S:
         self.storages.append(storage)

@@ -146,6 +146,7 @@ class Decoder:
             self.embedding = words.tensor(name, shape, normal(1), builder.dtype, split=True)
 
         self.blocks: list[Block] = []
+        self._preludes = builder.preludes
         layers = self._stage.layers(sizes.layers)
         self._stream = architecture.stream(builder.dtype, layers.start)
         self._relay_in = None if is_first else architecture.relay(layers.start)
@@ -169,6 +170,8 @@ class Decoder:
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
         """The output of this stage's last layer, a row for each token."""
+        for prelude in self._preludes:
+            prelude(batch, cache)
         if self._stage.inlet is None:
             x = self._entry(self.embed(batch.token_ids))
         else:
@@ -211,6 +214,8 @@ class Decoder:
         On one rank the residual folds into the block's last GEMM. On several it is added last: it is much larger than
         the partial sums, so within the all-reduce it would make every hop round more coarsely.
         """
+        if block.is_whole:
+            return block(x, batch, cache, residual)
         if residual is None or self._group.size == 1:
             return self._group.all_reduce(block(x, batch, cache, residual))
         return self._group.all_reduce(block(x, batch, cache, None)).add_(residual)
