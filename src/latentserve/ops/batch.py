@@ -1,7 +1,9 @@
 """A step's tokens, as layers and operations see them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,6 +13,8 @@ from latentserve.protocol.step import Cut
 
 T = TypeVar("T")
 SpanWork = Callable[..., None]  # see `Batch.by_span`
+# Set while a decode graph is captured: ends its current piece, and takes the work that is to follow each replay of it.
+cut_graph: ContextVar[Callable[[Callable[[], None]], None] | None] = ContextVar("cut_graph", default=None)
 
 # The most that one operation may allocate for work that grows with the context.
 SCRATCH_BYTES = 512 << 20
@@ -56,6 +60,7 @@ class Batch:
     peer_tokens: Sequence[int] = ()  # of each replica that exchanges tokens; if empty, all have as many as this one
     leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
     selection: tuple[Tensor, Tensor] | None = None  # the latest indexer's `Selection`, set within `by_span`
+    handed_on: dict[str, Tensor] = field(default_factory=dict)  # likewise for later layers; each is [tokens, width]
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -73,6 +78,13 @@ class Batch:
             work(self, *rows)
         else:
             self.leave_gap(work, rows)
+
+    def on_host(self, work: SpanWork, *rows: Tensor) -> None:
+        """Like `by_span`, for work in which the host takes part. Decode graphs leave a gap for it too."""
+        if cut := cut_graph.get():
+            cut(partial(work, replace(self, selection=None, handed_on={}, _memo={}), *rows))
+        else:
+            self.by_span(work, *rows)
 
     def cut_spans(self) -> list[tuple[Span, Span, int]]:
         """For each cut: the part of its span before it, the part after it, and its snapshot."""

@@ -3,11 +3,13 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from latentserve.ops.batch import cut_graph
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.acceptance import Frontier, resume
 from latentserve.runner.inputs import SampleRows, Shape, StepInputs
@@ -15,11 +17,40 @@ from latentserve.runner.inputs import SampleRows, Shape, StepInputs
 _MOST_TOKENS = 1024
 
 
+class Pieces:
+    """A step's graph. It is in one piece, unless a layer has cut it with `Batch.on_host`."""
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], None]] = []
+
+    def capture(self, begin: Callable[[], torch.cuda.CUDAGraph], forward: Callable[[], Tensor]) -> Tensor:
+        piece = begin()
+
+        def cut(work: Callable[[], None]) -> None:
+            nonlocal piece
+            piece.capture_end()
+            self._calls += [piece.replay, work]
+            piece = begin()
+
+        token = cut_graph.set(cut)
+        try:
+            hidden = forward()
+        finally:
+            cut_graph.reset(token)
+        piece.capture_end()
+        self._calls.append(piece.replay)
+        return hidden
+
+    def replay(self) -> None:
+        for call in self._calls:
+            call()
+
+
 class Graph(NamedTuple):
     shape: Shape
     packed: Tensor  # its input
     hidden: Tensor  # its output, valid until any graph is replayed again
-    graph: torch.cuda.CUDAGraph
+    graph: Pieces
 
 
 class LoadedStep(NamedTuple):
@@ -113,7 +144,6 @@ def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], dev
         for shape in reversed(shapes):
             packed = padding(shape, device)
             forward(packed, shape)
-            graph = begin()
-            graphs.append(Graph(shape, packed, forward(packed, shape), graph))
-            graph.capture_end()
+            pieces = Pieces()
+            graphs.append(Graph(shape, packed, pieces.capture(begin, partial(forward, packed, shape)), pieces))
     return graphs[::-1]
