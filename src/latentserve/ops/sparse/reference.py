@@ -159,8 +159,22 @@ def index_scores(
 
 def select_rows(queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int = 1) -> Selection:
     """Every token's `k` best entries, as rows of any `Paged` tensor of this ratio."""
+    selection = empty_selection(batch, k)
+    for tokens, scores in scored_runs(queries, keys, batch, k, ratio):
+        top_k(scores, batch, tokens, ratio, k, selection)
+    return selection
+
+
+def empty_selection(batch: Batch, k: int) -> Selection:
+    count = len(batch.positions)
+    return Selection(batch.positions.new_empty(count * k), batch.positions.new_empty(count, 2))
+
+
+def scored_runs(
+    queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of tokens with their `index_scores`, which the next run may overwrite."""
     count, decode_tokens = len(batch.positions), batch.num_decode_tokens
-    selection = Selection(batch.positions.new_empty(count * k), batch.positions.new_empty(count, 2))
     longest = max((span.end for span in batch.prefill_spans), default=0)
     for first, stop, context in ((0, decode_tokens, batch.max_context), (decode_tokens, count, longest)):
         entries = (context // ratio // 16 + 1) * 16  # kernels are compiled for one kind of stride
@@ -170,8 +184,7 @@ def select_rows(queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ra
             tokens = slice(start, min(start + step, stop))
             scores = scratch[: tokens.stop - start]
             index_scores(queries, keys, batch, tokens, ratio, k, scores)
-            top_k(scores, batch, tokens, ratio, k, selection)
-    return selection
+            yield tokens, scores
 
 
 def spans_within(spans: list[Span], tokens: slice) -> Iterator[Span]:
