@@ -23,7 +23,7 @@ from latentserve.models.four_bit_dialects import (
 from latentserve.models.raw_config import RawConfig
 from latentserve.ops.weight import Activations
 
-_FP8_BLOCK = (128, 128)
+_FP8_BLOCK, _SMALL_FP8_BLOCK = (128, 128), (32, 32)
 _V4_FP4 = Packing("weight", "I8", (1, 2))
 _FORMAT_KEYS = ("moe_quant_algo", "quant_algo", "quant_method", "model_quant_type", "bits", "w_bit")
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -94,14 +94,17 @@ def _side_formats(folder: Path, declared: RawConfig) -> dict[str, tuple[object, 
 
 def _read_deepseek(raw: RawConfig, section: RawConfig) -> Scheme:
     section.require(fmt="e4m3", activation_scheme="dynamic")
-    section.choice("weight_block_size", (list(_FP8_BLOCK),))
+    rows, columns = section.choice("weight_block_size", (list(_FP8_BLOCK), list(_SMALL_FP8_BLOCK)))
     scale_format = section.choice("scale_fmt", ("float", "ue8m0"), "float")
     activations: Activations = "power_of_two" if scale_format == "ue8m0" else "dynamic"
+    if (rows, columns) == _SMALL_FP8_BLOCK:  # eight-bit tensor cores would stop for new scales after every instruction
+        activations = "plain"
     # V4's config says fp8 although its experts are FP4, and the first copies lack `expert_dtype`.
-    is_v4 = raw.keys.get("model_type") == "deepseek_v4"
-    fp4_experts = raw.choice("expert_dtype", ("fp4", "fp8"), "fp4" if is_v4 else "fp8") == "fp4"
+    is_v4 = raw.keys.get("model_type") in ("deepseek_v4", "deepseek_v41_text")
+    owner = section if "expert_dtype" in section else raw
+    fp4_experts = owner.choice("expert_dtype", ("fp4", "fp8"), "fp4" if is_v4 else "fp8") == "fp4"
     names = ("scale", "weight_scale_inv") if is_v4 else ("weight_scale_inv",)  # despite that name, they multiply
-    rules = [Rule(find_format("float8")(activations, _FP8_BLOCK), names)]
+    rules = [Rule(find_format("float8")(activations, (rows, columns)), names)]
     if is_v4 or fp4_experts:
         experts = Modules(pattern=re.compile(r".*\.experts\.")) if fp4_experts else NO_MODULE
         rules.insert(0, Rule(find_format("float4")("plain", (1, 32)), names, experts, packing=_V4_FP4))

@@ -1,4 +1,4 @@
-"""FP8 (E4M3) with a scale for each block of 128 x 128, as DeepSeek publishes it, or for each row."""
+"""FP8 (E4M3) with a scale for each block of 128 x 128 or 32 x 32, as DeepSeek publishes it, or for each row."""
 
 from typing import Any
 
