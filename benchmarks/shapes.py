@@ -99,6 +99,17 @@ SHAPES["deepseek-v3.2"] |= {"index_n_heads": 64, "index_head_dim": 128, "index_t
 _DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 128799, "dspark_markov_rank": 256}
 SHAPES["deepseek-v4-flash-0731"] = SHAPES["deepseek-v4-flash"] | _DSPARK | {"dspark_target_layer_ids": [40, 41, 42]}
 SHAPES["deepseek-v4-flash-0731"]["compress_ratios"] = [0, 0, *[4, 128] * 20, 4, 0, 0, 0]
+SHAPES["deepseek-v4.1-flash"] = (
+    SHAPES["deepseek-v4-flash"]
+    | _sizes("deepseek_v41_text", 129280, 5120, 40, 64, 1048576, 1e-20)
+    | {"n_routed_experts": 384, "moe_intermediate_size": 2304, "num_hash_layers": 0, "q_lora_rank": 1280}
+    | {"compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0], "index_n_heads": 32, "num_nextn_predict_layers": 3}
+    | {"kv_source_layer_ids": [2, 8, 14, 20], "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36]}
+    | {"candidate_source_layer_id": 20, "candidate_topk_blocks": 2048, "candidate_block_size": 8}
+    | {"engram_layer_ids": [1, 14], "engram_max_ngram_size": 4, "engram_vocab_size": 16000000, "engram_n_heads": 8}
+    | {"engram_head_dim": 256, "engram_pad_token_id": 2, "engram_compressed_vocab_size": 99092}
+    | {"quantization_config": _FP8_POWERS["quantization_config"] | {"weight_block_size": [32, 32]}}
+)
 SHAPES["glm-5.3"] = SHAPES["glm-5"] | {"rope_theta": 8000000, "max_position_embeddings": 1048576}
 SHAPES["glm-5.3"] |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "quantization_config": _FP8}
 for _name in ("glm-5.3", "glm-5.3-flash"):

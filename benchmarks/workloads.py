@@ -28,6 +28,7 @@ SPLIT_AMONG_RANKS = (
     "num_attention_heads",
     "num_key_value_heads",
     "o_groups",
+    "engram_n_heads",
     "intermediate_size",
     "moe_intermediate_size",
     "vocab_size",
@@ -66,6 +67,8 @@ def model_folder(source: Path, layers: int | None, ranks: int) -> str:
     whole = json.loads((source / "config.json").read_text())
     config = {key: whole[key] for key in ["quantization_config"] if key in whole} | whole.get("text_config", whole)
     config.pop("auto_map", None)
+    if ranks > 1:
+        config.pop("engram_num_embeddings", None)  # it counts all ranks' rows
     if config["model_type"] == "kimi_k2":
         config["model_type"] = "deepseek_v3"
     if layers:

@@ -12,6 +12,7 @@ from latentserve.checkpoint.formats import Format
 from latentserve.checkpoint.scheme import Rule, Scheme
 from latentserve.checkpoint.shards import Stored
 from latentserve.checkpoint.stream import Copy, plain_copies, stream
+from latentserve.checkpoint.tables import SCALED_COLUMNS, HostTable, fill_tables
 from latentserve.errors import ConfigError
 from latentserve.ops.weight import Quantised, Weight
 
@@ -40,6 +41,7 @@ class Loader:
         self.bytes = 0
         # What an unquantised checkpoint would hold, by name: the whole shape, the dtype, and its dummy values.
         self.requested: dict[str, tuple[tuple[int, ...], torch.dtype, Init]] = {}
+        self.tables: list[HostTable] = []  # their bytes are not among those above
         self._headers = headers
         self._unclaimed = set(headers or ())
         self._copies: list[Copy] = []
@@ -122,6 +124,21 @@ class Loader:
                 self._copies.append(Copy(stored, (), place, target.nbytes))
         return target
 
+    def table(self, module: str, shape: tuple[int, int], rows: range) -> HostTable:
+        """Some rows of a matrix that stays in host memory: plain, or in FP8 with E8M0 scales."""
+        name = f"{module}.weight"
+        self.requested[name] = shape, self.dtype, normal(1)
+        if self._headers is None:
+            plain = self.scheme.on_load or self.scheme.declared(module) is None
+            table = HostTable(rows, shape[1], self.dtype if plain else torch.float8_e4m3fn)
+        else:
+            stored = [self._claim(name, [shape], (*_PLAIN_DTYPES, "F8_E4M3"))]
+            if stored[0].dtype == "F8_E4M3":
+                stored.append(self._claim(f"{module}.scale", [(shape[0], shape[1] // SCALED_COLUMNS)], ["F8_E8M0"]))
+            table = HostTable(rows, shape[1], stored[0].torch_dtype, stored)
+        self.tables.append(table)
+        return table
+
     def check_all_claimed(self) -> None:
         if self._unclaimed:
             first, *others = sorted(self._unclaimed)
@@ -137,6 +154,7 @@ class Loader:
         generator = torch.Generator(self.device).manual_seed(seed)
         for tensor, init in self._inits:
             init(tensor, generator)
+        fill_tables(self.tables, seed)  # last, so that reading the weights does not push them out of memory
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, init: Init | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from latentserve.cache.storage import Ring
 from latentserve.cache.tensors import Cache
-from latentserve.checkpoint.loader import constant
+from latentserve.checkpoint.loader import Part, constant
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.kv_cache import IndexKeys, KVCache
 from latentserve.layers.rope import RopeConfig
@@ -26,7 +27,15 @@ from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.rope.reference import Rope
-from latentserve.ops.sparse.reference import Selection, Source, index_queries, select_rows, sparse_attention
+from latentserve.ops.sparse.reference import (
+    IndexQueries,
+    Selection,
+    Source,
+    index_queries,
+    select_rows,
+    sparse_attention,
+)
+from latentserve.ops.weight import Weight
 
 # At this ratio entries overlap, and an indexer picks among them. At the other, a token sees them all.
 INDEXED_RATIO, DENSE_RATIO = 4, 128
@@ -47,6 +56,31 @@ class CompressedAttentionConfig:
     window_rope: RopeConfig  # for layers without entries
     entry_rope: RopeConfig  # for everything in the other layers
     norm_eps: float
+    head_norm: bool = True  # whether each query head is normalised
+
+    def index_q_part(self, builder: Builder) -> Part:
+        return builder.part("wq_b", self.index_heads * self.index_dim, self.q_rank)
+
+    def index_queries(self, q: Tensor, weights: Tensor, rope: Rope, batch: Batch, dtype: torch.dtype) -> IndexQueries:
+        """From the outputs of the GEMMs with `index_q_part` and with the indexer's `weights_proj`."""
+        gain, rotary_start = (self.index_heads * self.index_dim) ** -0.5, self.index_dim - self.entry_rope.dim
+        q = q.unflatten(1, (self.index_heads, -1))
+        return index_queries(q, weights, gain, rope, rotary_start, batch.positions, dtype)
+
+
+class Context(Protocol):
+    """What a layer sees beyond its window."""
+
+    @property
+    def projection(self) -> Weight | None:
+        """Of the layer's normalised input."""
+
+    @property
+    def q_parts(self) -> list[Part]:
+        """Of the query latent. The layer stacks them with its own, for one GEMM."""
+
+    def __call__(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
+        """From the outputs of those two: add this step's entries, and say which ones each token sees."""
 
 
 class Compressor:
@@ -73,22 +107,19 @@ class EntryIndexer:
         self.compressor = Compressor(builder / "compressor", config, config.index_dim, INDEXED_RATIO, rope)
         self.keys = IndexKeys(builder, config.index_dim, INDEXED_RATIO)
         self.parts = [*self.compressor.parts, builder.part("weights_proj", config.index_heads, config.hidden)]
-        self.q_part = builder.part("wq_b", config.index_heads * config.index_dim, config.q_rank)
+        self.q_part = config.index_q_part(builder)
 
     def __call__(self, q: Tensor, inputs: Tensor, batch: Batch, cache: Cache) -> Selection:
         """q and inputs are the outputs of the GEMMs with `q_part` and `parts`."""
         config, keys = self.config, self.keys.rows(cache)
         key_inputs, head_weights = inputs.split([self.compressor.input_dim, config.index_heads], 1)
         self.compressor(key_inputs, keys, batch, cache)
-        gain = (config.index_heads * config.index_dim) ** -0.5
-        rotary_start = config.index_dim - config.entry_rope.dim
-        q = q.unflatten(1, (config.index_heads, -1))
-        queries = index_queries(q, head_weights, gain, self.rope, rotary_start, batch.positions, self.keys.dtype)
+        queries = config.index_queries(q, head_weights, self.rope, batch, self.keys.dtype)
         return select_rows(queries, keys, batch, config.top_k, INDEXED_RATIO)
 
 
 class Entries:
-    """A layer's compressed view of the whole context."""
+    """A `Context` that is the layer's own."""
 
     def __init__(self, builder: Builder, config: CompressedAttentionConfig, ratio: int, rope: Rope) -> None:
         self.ratio = ratio
@@ -97,9 +128,9 @@ class Entries:
         self.indexer = EntryIndexer(builder / "indexer", config, rope) if ratio == INDEXED_RATIO else None
         parts = self.compressor.parts + (self.indexer.parts if self.indexer else [])
         self.projection = builder.loader.matrix(parts, quantisable=False)
+        self.q_parts = [self.indexer.q_part] if self.indexer else []
 
     def __call__(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
-        """Add this step's entries, from the GEMM with `projection`, and say which ones each token sees."""
         rows, split = self.stored.rows(cache), self.compressor.input_dim
         self.compressor(inputs[:, :split], rows, batch, cache)
         if self.indexer:
@@ -112,12 +143,15 @@ class CompressedAttention(Block):
 
     piecewise = True
 
-    def __init__(self, builder: Builder, config: CompressedAttentionConfig, ratio: int, norm: Norm) -> None:
+    def __init__(
+        self, builder: Builder, config: CompressedAttentionConfig, ratio: int, norm: Norm, shared: Context | None = None
+    ) -> None:
+        """Entries that are `shared` with other layers take the place of its own."""
         self.config, self.norm = config, norm
         self.groups = len(builder.group.share(config.groups, "output groups of attention heads"))
         self.heads = config.heads // config.groups * self.groups
         self.rope = (config.entry_rope if ratio else config.window_rope).build(builder.device)
-        self.entries = Entries(builder, config, ratio, self.rope) if ratio else None
+        self.entries: Context | None = shared or (Entries(builder, config, ratio, self.rope) if ratio else None)
         self.window = builder.declare(Ring((config.head_dim,), builder.dtype, ring_history(config.window)))
 
         hidden, all_heads, ranks = config.hidden, config.heads * config.head_dim, config.groups * config.out_rank
@@ -126,29 +160,32 @@ class CompressedAttention(Block):
         )
         self.q_norm = builder.norm("q_norm", config.q_rank, config.norm_eps)
         self.kv_norm = builder.norm("kv_norm", config.head_dim, config.norm_eps)
-        index_parts = [self.entries.indexer.q_part] if self.entries and self.entries.indexer else []
+        index_parts = self.entries.q_parts if self.entries else []
         self.q_up = builder.stack(builder.part("wq_b", all_heads, config.q_rank, "rows"), *index_parts)
         self.sinks = builder.tensor("attn_sink", (config.heads,), constant(0), split=True)
         self.out_down = builder.linear("wo_a", ranks, all_heads // config.groups, "rows")
         self.out = builder.output("wo_b", hidden, ranks)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
-        config, normed = self.config, x.new_empty(x.shape)
+        config, projection = self.config, self.entries.projection if self.entries else None
+        normed = None if projection is None else x.new_empty(x.shape)
         q_low, kv = linear(x, self.q_kv, norm=self.norm, normed=normed).split([config.q_rank, config.head_dim], 1)
         queries = linear(q_low, self.q_up, norm=self.q_norm)
-        pooled = [linear(normed, self.entries.projection, out_dtype=torch.float32)] if self.entries else []
+        inputs = (
+            kv[:, :0] if normed is None or projection is None else linear(normed, projection, out_dtype=torch.float32)
+        )
         attended = x.new_empty(len(x), self.heads, config.head_dim)
-        batch.by_span(partial(self._store_and_attend, cache), queries, kv, attended, *pooled)
+        batch.by_span(partial(self._store_and_attend, cache), queries, kv, attended, inputs)
         low_rank = grouped_linear(attended.view(len(x), self.groups, -1), self.out_down)
         return linear(low_rank.flatten(1), self.out, residual=residual)
 
     def _store_and_attend(
-        self, cache: Cache, batch: Batch, queries: Tensor, kv: Tensor, out: Tensor, *pooled: Tensor
+        self, cache: Cache, batch: Batch, queries: Tensor, kv: Tensor, out: Tensor, inputs: Tensor
     ) -> None:
         ring, split = cache[self.window], self.heads * self.config.head_dim
         q = queries[:, :split].unflatten(1, (self.heads, -1))
-        keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch)
-        entries = [self.entries(pooled[0], queries[:, split:], batch, cache)] if self.entries else []
+        keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch, self.config.head_norm)
+        entries = [self.entries(inputs, queries[:, split:], batch, cache)] if self.entries else []
         self._attend(q, keys, ring, entries, batch, out)
         keep_last_rows(ring, keys, batch)
         rotate_back(out, batch.positions, self.rope)

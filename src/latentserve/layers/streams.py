@@ -13,10 +13,11 @@ class StreamsConfig:
     norm_eps: float
     eps: float
     sinkhorn_iterations: int
+    late: bool = False  # whether a block reads the streams with the weights of the block before
 
     def mixer(self, builder: Builder, name: str, writes: bool = True) -> StreamMixer:
         rows, columns = STREAMS + SHARES * writes, STREAMS * self.hidden
         projection = builder.tensor(f"{name}_fn", (rows, columns), normal(columns**-0.5))
         base = builder.tensor(f"{name}_base", (rows,), constant(0))
         scale = builder.tensor(f"{name}_scale", (3 if writes else 1,), constant(1))
-        return StreamMixer(projection, base, scale, self.norm_eps, self.eps, self.sinkhorn_iterations)
+        return StreamMixer(projection, base, scale, self.norm_eps, self.eps, self.sinkhorn_iterations, self.late)

@@ -9,11 +9,12 @@ import numpy as np
 
 from latentserve.cache.storage import State
 from latentserve.layers.builder import Builder
-from latentserve.layers.compressed_attention import INDEXED_RATIO, CompressedAttention
+from latentserve.layers.compressed_attention import CompressedAttention, Entries
 from latentserve.layers.gqa import GQA
 from latentserve.layers.indexer import Indexer
 from latentserve.layers.mla import MLA
 from latentserve.layers.moe import MoE
+from latentserve.layers.shared_entries import SharedEntries
 from latentserve.layers.sparse_attention import SparseMLA
 from latentserve.models.decoder import Decoder
 from latentserve.ops.weight import Quantised, Weight
@@ -110,11 +111,14 @@ def _reads(layer: object, builder: Builder) -> Iterator[Reads]:
     elif isinstance(layer, CompressedAttention):
         config, flops = layer.config, 4 * layer.heads * layer.config.head_dim
         yield Reads(config.head_dim * builder.dtype.itemsize, flops, most=config.window)
-        if layer.entries and layer.entries.indexer:
-            yield Reads(config.head_dim * itemsize, flops, INDEXED_RATIO, config.top_k)
-            yield _index_reads(config.index_heads, config.index_dim, config.top_k, INDEXED_RATIO)
-        elif layer.entries:
-            yield Reads(config.head_dim * itemsize, flops, layer.entries.ratio)
+        entries = layer.entries
+        if isinstance(entries, Entries | SharedEntries):
+            selects = isinstance(entries, SharedEntries) or entries.indexer
+            yield Reads(config.head_dim * itemsize, flops, entries.ratio, config.top_k if selects else math.inf)
+            if entries.q_parts:
+                scored = _index_reads(config.index_heads, config.index_dim, config.top_k, entries.ratio)
+                within = entries.within if isinstance(entries, SharedEntries) else None
+                yield scored._replace(most=within.entries) if within else scored
 
 
 def _index_reads(heads: int, dim: int, top_k: int, ratio: int) -> Reads:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import ClassVar, Protocol
 
 import torch
@@ -114,6 +115,10 @@ class Architecture(ABC):
     def relay(self, index: int) -> Relay | None:
         """What a stage that starts at this layer needs beside the stream."""
         return None
+
+    def with_tokenizer(self, folder: Callable[[], Path]) -> "Architecture":
+        """The same, with whatever stored weights need of the tokenizer. `folder` finds that, and may download it."""
+        return self
 
     def rename(self, name: str) -> str:
         """The published name of a tensor that may be stored in another dialect."""

@@ -131,8 +131,8 @@ def read(raw: RawConfig) -> DeepSeekV4:
     sizes = Sizes.read(raw)
     return DeepSeekV4(
         sizes=sizes,
-        attention=_read_attention(raw, sizes),
-        moe=_read_moe(raw, sizes.hidden),
+        attention=read_attention(raw, sizes),
+        moe=read_moe(raw, sizes.hidden),
         streams=read_streams_config(raw, sizes),
         ratios=_read_ratios(raw, sizes.layers),
         is_hashed=_read_hashed_layers(raw, sizes.layers),
@@ -145,7 +145,7 @@ def read_streams_config(raw: RawConfig, sizes: Sizes) -> StreamsConfig:
     return StreamsConfig(sizes.hidden, sizes.norm_eps, raw.number("hc_eps", 1e-6), raw.integer("hc_sinkhorn_iters", 20))
 
 
-def _read_attention(raw: RawConfig, sizes: Sizes) -> CompressedAttentionConfig:
+def read_attention(raw: RawConfig, sizes: Sizes) -> CompressedAttentionConfig:
     raw.require(num_key_value_heads=1, indexer_types=None, index_topk_freq=1, index_topk_pattern=None)
     heads, groups = raw.integer("num_attention_heads"), raw.integer("o_groups")
     if heads % groups:
@@ -187,7 +187,7 @@ def _read_rope(raw: RawConfig, label: str, rotary: int, head_dim: int) -> RopeCo
     return replace(rope, magnitude=1.0)
 
 
-def _read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
+def read_moe(raw: RawConfig, hidden: int) -> MoEConfig:
     raw.require(scoring_func="sqrtsoftplus", topk_method="noaux_tc", norm_topk_prob=True, n_shared_experts=1, n_group=1)
     moe = MoEConfig(
         hidden=hidden,

@@ -17,6 +17,7 @@ FAMILIES = {
     "deepseek_v3": "deepseek",
     "deepseek_v32": "deepseek_v32",
     "deepseek_v4": "deepseek_v4",
+    "deepseek_v41_text": "deepseek_v41",
     "glm4_moe_lite": "deepseek",
     "glm5_next_text": "glm5_next",
     "glm_moe_dsa": "deepseek_v32",
@@ -24,7 +25,7 @@ FAMILIES = {
     "kimi_linear": "kimi_linear",
     "llama": "llama",
 }
-_WITH_VISION = ("glm5_next", "kimi_k25", "kimi_k3", "kimi_k31")
+_WITH_VISION = ("deepseek_v41", "glm5_next", "kimi_k25", "kimi_k3", "kimi_k31")
 _VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 TEXT_PREFIX = "language_model."
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from latentserve.checkpoint.files import find_folder, with_weights
+from latentserve.checkpoint.files import find_folder, tokenizer_folder, with_weights
 from latentserve.checkpoint.loader import Loader
 from latentserve.checkpoint.shards import read_headers
 from latentserve.layers.builder import Builder
@@ -26,6 +26,7 @@ class ModelSource:
         self._headers = None
         if options.load_format != "dummy":
             self.folder = with_weights(options, self.folder)
+            self.architecture = self.architecture.with_tokenizer(lambda: tokenizer_folder(options, self.folder))
             headers = text_tensors(read_headers(self.folder))
             self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
 

@@ -22,7 +22,7 @@ NO_GATE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _pool(
+def pool_block(
     own: tl.tensor,
     ring: tl.tensor,
     gate_bias: tl.tensor,
@@ -51,7 +51,9 @@ def _pool(
         rows = tl.where(fresh, own - back * stride + channel, ring + (position - back) % capacity * 2 * HALF + channel)
         exists = back <= position
         values = tl.load(rows, exists, 0.0)
-        gates = tl.load(rows + HALF, exists, NO_GATE) + tl.load(gate_bias + place % RATIO * HALF + channel)
+        gates = tl.load(rows + HALF, exists, NO_GATE)
+        if gate_bias is not None:
+            gates += tl.load(gate_bias + place % RATIO * HALF + channel)
         higher = tl.maximum(highest, tl.max(gates, 0)[None, :])
         weights, decay = tl.exp(gates - higher), tl.exp(highest - higher)
         mass = mass * decay + tl.sum(weights, 0)[None, :]
@@ -99,7 +101,9 @@ def _compress(
         tl.store(ring + position % capacity * INPUTS + channel, tl.load(own + channel))
     if (slot >= 0) & ((position + 1) % RATIO == 0):
         row = tl.load(cache_rows + token) // RATIO
-        entry = _pool(own, ring, gate_bias, slots, token, position, stride, capacity, HEAD_DIM, RATIO, BLOCKS, ROWS)
+        entry = pool_block(
+            own, ring, gate_bias, slots, token, position, stride, capacity, HEAD_DIM, RATIO, BLOCKS, ROWS
+        )
         if weight is not None:
             entry = rotate_pairs(normalise_rows(entry, eps) * gains, cos, sin)
         part = tl.zeros([1, 1], tl.int32)

@@ -36,13 +36,30 @@ def keep_decode_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
     ring[batch.token_slots[real], batch.positions[real] % ring.shape[1]] = rows[real]
 
 
+def look_back(ring: Tensor, rows: Tensor, batch: Batch, reach: int, absent: float) -> Tensor:
+    """Reference: each token's row of [tokens, width] and those before it, newest first: [tokens, reach, width].
+
+    Padding and the places before position 0 are `absent`. The decode spans' rows also go to the ring.
+    """
+    out = rows.new_full((len(rows), reach, rows.shape[1]), absent)
+    for span in batch.host_spans():
+        before = torch.arange(span.start - reach + 1, span.start, device=ring.device)
+        old = torch.where(before[:, None] < 0, absent, ring[span.slot, before % ring.shape[1]])
+        out[span.rows] = torch.cat([old, rows[span.rows]]).unfold(0, reach, 1).flip(2).mT
+    keep_decode_rows(ring, rows, batch)
+    return out
+
+
 @operation(kernel="latentserve.ops.compress.window_kernels:prepare_heads")
-def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
-    """Normalise and rotate q, [tokens, heads, head_dim], in place and without a weight.
+def prepare_heads(
+    q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch, head_norm: bool = True
+) -> Tensor:
+    """Rotate q, [tokens, heads, head_dim], in place; with `head_norm`, after a norm without a weight.
 
     Returns kv, [tokens, head_dim], normalised and rotated. The decode spans' rows of that also go to the ring.
     """
-    q.copy_(rotate_end(torch.rms_norm(q.float(), q.shape[-1:], eps=norm.eps), batch.positions, rope))
+    heads = torch.rms_norm(q.float(), q.shape[-1:], eps=norm.eps) if head_norm else q.float()
+    q.copy_(rotate_end(heads, batch.positions, rope))
     keys = rotate_end(rms_norm.reference(kv.float(), norm), batch.positions, rope).to(kv.dtype)
     keep_decode_rows(ring, keys, batch)
     return keys

@@ -61,6 +61,7 @@ def _prepare_heads(
     HEAD_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    HEAD_NORM: tl.constexpr,
 ) -> None:
     """The program after a token's last heads takes its key."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
@@ -70,7 +71,9 @@ def _prepare_heads(
         head = first + tl.arange(0, BLOCK)[:, None]
         places = q + token * q_stride + head * head_stride + column
         pdl_wait_and_launch()
-        heads = normalise_rows(tl.load(places, head < HEADS, 0.0).to(tl.float32), eps)
+        heads = tl.load(places, head < HEADS, 0.0).to(tl.float32)
+        if HEAD_NORM:
+            heads = normalise_rows(heads, eps)
         tl.store(places, rotate_pairs(heads, cos, sin), head < HEADS)
     else:
         cos, sin = end_angles(position, frequencies, HEAD_DIM, ROPE_DIM)
@@ -121,7 +124,9 @@ def _select_ring_rows(
     tl.store(ranges + 2 * token + 1, count)
 
 
-def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch) -> Tensor:
+def prepare_heads(
+    q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch, head_norm: bool = True
+) -> Tensor:
     (tokens, heads, head_dim), keys = q.shape, kv.new_empty(kv.shape)
     block = min(HEAD_TILES["few" if tokens <= FEW_TOKENS else "many"], power_of_two(heads))
     launch(
@@ -129,7 +134,7 @@ def prepare_heads(q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, b
         (tokens, cdiv(heads, block) + 1),
         *(q, kv, keys, ring, norm.weight, rope.frequencies, batch.positions, batch.token_slots),
         *(q.stride(0), q.stride(1), kv.stride(0), batch.num_decode_tokens, ring.shape[1], norm.eps),
-        *(heads, head_dim, rope_dim_of(rope), block),
+        *(heads, head_dim, rope_dim_of(rope), block, head_norm),
         pdl=True,
     )
     return keys

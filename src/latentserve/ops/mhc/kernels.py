@@ -12,7 +12,7 @@ from latentserve.ops.mhc.reference import StreamMixer
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
-STREAMS, SHARES = tl.constexpr(reference.STREAMS), tl.constexpr(reference.SHARES)
+STREAMS, SHARES, TAIL = tl.constexpr(reference.STREAMS), tl.constexpr(reference.SHARES), tl.constexpr(reference.TAIL)
 # A part of a token's logits is a row of this width, and ends with that part of the streams' sum of squares.
 PART = tl.constexpr(32)
 
@@ -85,6 +85,23 @@ def _sinkhorn(logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _read_late(streams: tl.tensor, x: tl.tensor, first: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Some columns of one token, whose rows the pointers give."""
+    stream, column = tl.arange(0, STREAMS)[:, None], first + tl.arange(0, BLOCK)
+    tail = streams + STREAMS * HIDDEN + stream
+    pdl_wait_and_launch()
+    old = tl.load(streams + stream * HIDDEN + column, (column < HIDDEN)[None, :], 0.0)
+    reading = tl.load(tail).to(tl.float32) + tl.load(tail + STREAMS).to(tl.float32)
+    tl.store(x + column, tl.sum(reading * old.to(tl.float32), 0), column < HIDDEN)
+
+
+@triton.jit
+def _only_read_late(streams: tl.tensor, x: tl.tensor, stride: int, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    _read_late(streams + token * stride, x + token * HIDDEN, tl.program_id(1) * BLOCK, HIDDEN, BLOCK)
+
+
+@triton.jit
 def _read_streams(
     streams: tl.tensor,
     parts: tl.tensor,
@@ -101,20 +118,25 @@ def _read_streams(
     ITERATIONS: tl.constexpr,
     BLOCK: tl.constexpr,
     PROGRAMS: tl.constexpr,
+    LATE: tl.constexpr,
 ) -> None:
     """One warp, so that Sinkhorn's sums need no barrier. The program after a token's last columns finds its shares."""
     token, first = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.program_id(0) % PROGRAMS * BLOCK
     parts += token * COUNT * PART
     stream, part = tl.arange(0, STREAMS), tl.arange(0, PADDED)
     if first < HIDDEN:
-        gain, offset = tl.load(scale), tl.load(base + stream)
-        pdl_wait_and_launch()
-        column = first + tl.arange(0, BLOCK)
-        old = tl.load(streams + token * stride + stream[:, None] * HIDDEN + column, (column < HIDDEN)[None, :], 0.0)
-        squares = tl.load(parts + part * PART + PART - 1, part < COUNT, 0.0)
-        logits = _sum_parts(parts, stream, COUNT, PADDED) * tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
-        reading = tl.sigmoid(logits * gain + offset) + eps
-        tl.store(x + token * HIDDEN + column, tl.sum(reading[:, None] * old.to(tl.float32), 0), column < HIDDEN)
+        if LATE:
+            _read_late(streams + token * stride, x + token * HIDDEN, first, HIDDEN, BLOCK)
+        else:
+            gain, offset = tl.load(scale), tl.load(base + stream)
+            pdl_wait_and_launch()
+            column = first + tl.arange(0, BLOCK)
+            old = tl.load(streams + token * stride + stream[:, None] * HIDDEN + column, (column < HIDDEN)[None, :], 0.0)
+            squares = tl.load(parts + part * PART + PART - 1, part < COUNT, 0.0)
+            logits = _sum_parts(parts, stream, COUNT, PADDED)
+            logits *= tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
+            reading = tl.sigmoid(logits * gain + offset) + eps
+            tl.store(x + token * HIDDEN + column, tl.sum(reading[:, None] * old.to(tl.float32), 0), column < HIDDEN)
     else:
         pair = tl.arange(0, STREAMS * STREAMS)
         placed_gain, placed_offset = tl.load(scale + 1), tl.load(base + STREAMS + stream)
@@ -125,7 +147,10 @@ def _read_streams(
         carried = _sum_parts(parts, pair + 2 * STREAMS, COUNT, PADDED)
         inverse = tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
         matrix = tl.reshape(carried * inverse * carried_gain + carried_offset, [STREAMS, STREAMS])
-        shares += token * SHARES
+        shares += token * (SHARES + STREAMS * LATE)
+        if LATE:
+            logits = _sum_parts(parts, stream, COUNT, PADDED) * inverse
+            tl.store(shares + SHARES + stream, tl.sigmoid(logits * tl.load(scale) + tl.load(base + stream)) + eps)
         tl.store(shares + stream, 2 * tl.sigmoid(placed * inverse * placed_gain + placed_offset))
         tl.store(shares + STREAMS + stream[:, None] * STREAMS + stream, _sinkhorn(matrix, eps, ITERATIONS))
 
@@ -140,8 +165,11 @@ def _write_streams(
     output_stride: int,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
+    LATE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
+    shares += token * (SHARES + STREAMS * LATE)
+    out += token * (STREAMS * HIDDEN + TAIL * LATE)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     streams += token * stride + column
     pdl_wait_and_launch()
@@ -152,15 +180,21 @@ def _write_streams(
     for new in tl.static_range(STREAMS):
         total = tl.zeros([BLOCK], tl.float32)
         for term in tl.static_range(STREAMS + 1):
-            total += tl.load(shares + token * SHARES + term * STREAMS + new) * terms[term].to(tl.float32)
+            total += tl.load(shares + term * STREAMS + new) * terms[term].to(tl.float32)
         totals += (total,)
+    if LATE:
+        place = tl.arange(0, TAIL)
+        reading = tl.load(shares + SHARES + place % STREAMS, place < 2 * STREAMS, 0.0)
+        rounded = reading.to(out.dtype.element_ty).to(tl.float32)
+        tail = tl.where(place < STREAMS, rounded, reading - rounded)
+        tl.store(out + STREAMS * HIDDEN + place, tail, tl.program_id(1) == 0)
     # No load may be moved above a store, so the stores come last.
     for new in tl.static_range(STREAMS):
-        tl.store(out + (token * STREAMS + new) * HIDDEN + column, totals[new], column < HIDDEN)
+        tl.store(out + new * HIDDEN + column, totals[new], column < HIDDEN)
 
 
 def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
-    tokens, columns = streams.shape
+    tokens, columns = len(streams), mixer.projection.shape[1]
     hidden, tile = columns // reference.STREAMS, TILES["few" if tokens <= FEW_TOKENS else "many"]
     count = cdiv(columns, tile.span)
     parts = streams.new_empty(tokens, count, PART.value, dtype=torch.float32)
@@ -172,17 +206,25 @@ def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
         num_warps=tile.warps,
         pdl=True,
     )
-    x, shares = streams.new_empty(tokens, hidden), parts.new_empty(tokens, reference.SHARES * mixer.writes)
+    x = streams.new_empty(tokens, hidden)
+    shares = parts.new_empty(tokens, reference.SHARES * mixer.writes + reference.STREAMS * mixer.late)
     programs = cdiv(hidden, READ_COLUMNS) + mixer.writes
     launch(
         _read_streams,
         (tokens * programs,),
         *(streams, parts, mixer.base, mixer.scale, x, shares, streams.stride(0), mixer.norm_eps, mixer.eps),
-        *(hidden, count, power_of_two(count), mixer.iterations, READ_COLUMNS, programs),
+        *(hidden, count, power_of_two(count), mixer.iterations, READ_COLUMNS, programs, mixer.late),
         num_warps=1,
         pdl=True,
     )
     return x, shares
+
+
+def read_late(streams: Tensor) -> Tensor:
+    tokens, hidden = len(streams), (streams.shape[1] - reference.TAIL) // reference.STREAMS
+    x, grid = streams.new_empty(tokens, hidden), (tokens, cdiv(hidden, READ_COLUMNS))
+    launch(_only_read_late, grid, streams, x, streams.stride(0), hidden, READ_COLUMNS, num_warps=1, pdl=True)
+    return x
 
 
 def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
@@ -191,6 +233,7 @@ def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
         _write_streams,
         (tokens, cdiv(hidden, WRITE_COLUMNS)),
         *(streams, output, shares, out, streams.stride(0), output.stride(0), hidden, WRITE_COLUMNS),
+        shares.shape[1] > reference.SHARES,
         pdl=True,
     )
     return out

@@ -1,0 +1,1 @@
+"""Internal. Engram: vectors that are looked up by n-grams of tokens."""

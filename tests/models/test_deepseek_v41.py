@@ -1,0 +1,148 @@
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from latentserve.errors import ConfigError
+from latentserve.models.raw_config import RawConfig
+from latentserve.models.registry import read_architecture
+from tests.support.checkpoints import errors, generate, random_prompts
+from tests.support.offline import assert_compiles, every_card, warm_up_model
+from tests.support.ranks import DATA, EXPERT, TENSOR, ranks_as_threads
+from tests.support.v41_files import CONFIG, LAYERS, PUBLISHED, V41Checkpoint, write_tokenizer, write_v41
+
+PAGE = 256
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_v41(tmp_path_factory.mktemp("v41"))
+
+
+@pytest.mark.parametrize(("chunk", "overlap"), [(512, False), (19, True)])
+def test_matches_the_oracle_however_it_is_chunked(checkpoint, chunk, overlap, poisoned_memory):
+    llm = checkpoint.llm(max_num_batched_tokens=chunk, async_scheduling=overlap)
+    checkpoint.assert_matches(generate(llm, random_prompts(1, 6, 22, 75), prompt_logprobs=0))
+
+
+@pytest.mark.parametrize("host_tier", [{}, {"kv_offloading_size": 0.01}], ids=["device", "host"])
+def test_a_prefix_hit_restores_the_window_and_the_latest_tokens(checkpoint, host_tier, poisoned_memory):
+    llm = checkpoint.llm(max_num_seqs=1, num_gpu_blocks_override=2 if host_tier else 8, **host_tier)
+    first, other = random_prompts(PAGE + 9, PAGE + 1)
+    results = generate(llm, [first, other, [*first[:PAGE], 5]], max_tokens=3)
+    assert [result.num_cached_tokens for result in results] == [0, 0, PAGE]
+    checkpoint.assert_matches(results)
+
+
+def test_preemption(checkpoint, poisoned_memory):
+    llm = checkpoint.llm(num_gpu_blocks_override=2)
+    checkpoint.assert_matches(generate(llm, random_prompts(255, 253), max_tokens=5))
+    assert llm._core.stats().preemptions > 0
+
+
+def test_rejected_drafts_leave_no_trace(checkpoint, poisoned_memory):
+    llm = checkpoint.llm(speculative_config=NGRAM | {"back_off": False}, async_scheduling=True)
+    checkpoint.assert_matches(generate(llm, [list(range(256))], max_tokens=12))
+    assert llm._core.stats().draft_tokens > 6
+
+
+def test_an_fp8_cache_stays_close(checkpoint, poisoned_memory):
+    (result,) = generate(checkpoint.llm(kv_cache_dtype="fp8"), random_prompts(60), max_tokens=2, prompt_logprobs=0)
+    assert (
+        1e-4
+        < errors(result, checkpoint.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids])).median()
+        < 0.1
+    )
+
+
+@pytest.mark.parametrize("layout", [TENSOR, {"pipeline_parallel_size": 6}, DATA | EXPERT], ids=str)
+def test_layouts(checkpoint, layout):
+    """With a stage for each layer, everything that layers share crosses from one stage to another."""
+    with ranks_as_threads(), checkpoint.llm(max_num_batched_tokens=30, **layout) as llm:
+        checkpoint.assert_matches(generate(llm, random_prompts(3, 50), max_tokens=3, prompt_logprobs=0))
+
+
+def test_tables_that_memory_cannot_hold_are_read_from_the_disk(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr("latentserve.checkpoint.tables.host_memory", lambda: 1000)
+    checkpoint.assert_matches(generate(checkpoint.llm(), random_prompts(30), max_tokens=2))
+    assert "read from the disk" in caplog.text
+
+
+def test_dummy_weights_need_no_tokenizer_and_no_room_for_the_tables(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("latentserve.checkpoint.tables.DUMMY_ROWS", 1000)
+    shutil.copy(checkpoint.folder / "config.json", tmp_path)
+    llm = V41Checkpoint(tmp_path, None).llm(load_format="dummy", hf_overrides={"engram_vocab_size": 2 * 10**9})
+    (result,) = generate(llm, random_prompts(20), max_tokens=2)
+    assert -20 < result.outputs[0].cumulative_logprob < 0
+
+
+def test_another_tokenizer_or_none_is_refused(checkpoint, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(checkpoint.folder / name, tmp_path)
+    with pytest.raises(ConfigError, match=r"tokenizer\.json is missing"):
+        V41Checkpoint(tmp_path, None).llm()
+    write_tokenizer(tmp_path, 200)
+    with pytest.raises(ConfigError, match="100 classes, but engram_compressed_vocab_size"):
+        V41Checkpoint(tmp_path, None).llm()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"compress_ratios": [0, 4, 4, 1, 1, 1]},
+        {"kv_source_layer_ids": [1]},
+        {"kv_source_layer_ids": [3]},
+        {"kv_source_layer_ids": "all"},
+        {"index_source_layer_ids": [1, 5]},
+        {"index_source_layer_ids": [0, 1, 3]},
+        {"candidate_source_layer_id": 1},
+        {"candidate_source_layer_id": 4},
+        {"candidate_block_size": 7},
+        {"candidate_topk_blocks": 10**4},
+        {"engram_num_embeddings": [600, 600]},
+        {"engram_layer_ids": [1, 1]},
+        {"engram_head_dim": 48},
+        {"num_hash_layers": 1},
+    ],
+    ids=str,
+)
+def test_variants_are_refused_by_name(change):
+    with pytest.raises(ConfigError, match=next(iter(change))):
+        read_architecture(RawConfig(CONFIG | change))
+
+
+def rank_of(ranks, kv_cache_dtype="auto"):
+    split = ("num_attention_heads", "o_groups", "moe_intermediate_size", "engram_n_heads")
+    config = PUBLISHED | LAYERS | {key: PUBLISHED[key] // ranks for key in split}
+    with mock.patch("latentserve.layers.engram.Engram._fetch"):  # no ids come back from the meta device
+        warm_up_model(config, kv_cache_dtype=kv_cache_dtype)
+
+
+@pytest.mark.slow
+@every_card
+def test_every_kernel_of_a_rank_compiles(capability):
+    assert_compiles(rank_of, capability, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "fp8", "speculative_config": NGRAM}], ids=["plain", "fp8"])
+def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(tmp_path, options, monkeypatch):
+    """Rounding swaps selected entries, which matters less among many."""
+    from triton import knobs
+
+    checkpoint = write_v41(tmp_path, CONFIG | {"index_topk": 128, "candidate_topk_blocks": 24, "sliding_window": 128})
+    on_gpu = {"device": "cuda", "dtype": "bfloat16", "max_num_batched_tokens": 100, "snapshot_memory_gb": 0.01}
+    with checkpoint.llm(**on_gpu, **options, num_gpu_blocks_override=4) as llm:
+        cache, compiled = llm._core.executor._started.runner.cache, []
+        for tensor in cache.paged + cache.slotted:
+            tensor.view(torch.uint8).fill_(255)
+        monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
+        prompts = random_prompts(1, 230, 120, 300)
+        results = generate(llm, prompts, 60, prompt_logprobs=0) + generate(llm, prompts[::-1], 60)
+        assert llm._core.stats().preemptions > 0 and results[4].num_cached_tokens == PAGE and not compiled
+    for result in results:
+        found = errors(result, checkpoint.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids]))
+        print(f"median error {found.median():.4f}, in the output {found[-60:].median():.4f}")
+        assert found.isfinite().all() and found.median() < 0.05 and found[-60:].median() < 0.05
