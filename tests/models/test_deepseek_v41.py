@@ -1,18 +1,26 @@
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
+from latentserve.cache.storage import CacheLayout
+from latentserve.cache.tensors import Cache
 from latentserve.errors import ConfigError
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
+from latentserve.models.source import ModelSource
+from latentserve.ops.runtime.dispatch import use_kernels
+from latentserve.options import EngineOptions
+from latentserve.protocol.step import Capacity
+from tests.support.batches import make_batch
 from tests.support.checkpoints import errors, generate, random_prompts
 from tests.support.offline import assert_compiles, every_card, warm_up_model
 from tests.support.ranks import DATA, EXPERT, TENSOR, ranks_as_threads
 from tests.support.v41_files import CONFIG, LAYERS, PUBLISHED, V41Checkpoint, write_tokenizer, write_v41
 
-PAGE = 256
+PAGE, CPU = 256, torch.device("cpu")
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -46,6 +54,23 @@ def test_rejected_drafts_leave_no_trace(checkpoint, poisoned_memory):
     llm = checkpoint.llm(speculative_config=NGRAM | {"back_off": False}, async_scheduling=True)
     checkpoint.assert_matches(generate(llm, [list(range(256))], max_tokens=12))
     assert llm._core.stats().draft_tokens > 6
+
+
+@pytest.mark.slow
+def test_the_kernels_together(checkpoint, poisoned_memory):
+    """A decode step past all the limits of selection. On a GPU, the engine's tests below do this."""
+    if torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter")
+    (tokens,) = random_prompts(42)
+    decoder, builder = ModelSource(EngineOptions(str(checkpoint.folder))).build(CPU, torch.float32)
+    builder.loader.fill(0)
+    cache = Cache(CacheLayout(tuple(builder.storages), PAGE), Capacity(PAGE, 1, 1), CPU)
+    for start, end in ((0, 41), (41, 42)):
+        batch = make_batch([(start, end - start)], CPU, page_size=PAGE)
+        with use_kernels(start > 0):
+            hidden = decoder.forward(replace(batch, token_ids=torch.tensor(tokens[start:end]).int()), cache)
+            found = decoder.logits(hidden).log_softmax(-1)
+    assert (found - checkpoint.logprobs(tokens)[41:]).abs().max() < 1e-3
 
 
 def test_an_fp8_cache_stays_close(checkpoint, poisoned_memory):

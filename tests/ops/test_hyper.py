@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from latentserve.ops.mhc import kernels as hyper
-from latentserve.ops.mhc.reference import SHARES, STREAMS, StreamMixer, read_streams, write_streams
+from latentserve.ops.mhc.reference import SHARES, STREAMS, TAIL, StreamMixer, read_late, read_streams, write_streams
 from tests.support.kernels import ON_GPU, assert_close, padded, rand
 
 SIZES = [(1, 1088), (19, 72)] + [(1, 4096), (200, 4096), (1000, 7168)] * ON_GPU
@@ -30,6 +30,19 @@ def test_write_streams(tokens, hidden, poisoned_memory):
     streams, output = padded(rand(tokens, STREAMS * hidden)), padded(rand(tokens, hidden))
     shares = rand(tokens, SHARES, dtype=torch.float32)
     assert_close(write_streams.kernel(streams, output, shares), write_streams.reference(streams, output, shares))
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(2, 1088), (3, 72)] + [(300, 5120)] * ON_GPU)
+def test_streams_that_are_read_late(tokens, hidden, poisoned_memory):
+    streams, output = padded(rand(tokens, STREAMS * hidden + TAIL)), rand(tokens, hidden)
+    mixer = random_mixer(hidden, writes=True)._replace(late=True)
+    (x, shares), wanted = read_streams.kernel(streams, mixer), read_streams.reference(streams, mixer)
+    assert_close(x, wanted[0])
+    assert_close(shares, wanted[1])
+    written = write_streams.kernel(streams, output, shares)
+    assert_close(written, write_streams.reference(streams, output, shares))
+    assert_close(written[:, -TAIL:].float().view(tokens, -1, STREAMS).sum(1), shares[:, SHARES:], 1e-4)
+    assert_close(read_late.kernel(written), read_late.reference(written))
 
 
 def test_the_zero_streams_of_padding_stay_finite():

@@ -7,6 +7,7 @@ import torch
 
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
+from latentserve.ops.compress.entries import pool_entries, store_entries
 from latentserve.ops.compress.reference import Pooling, compress, select_all_entries, select_pooled_tokens
 from latentserve.ops.compress.window import prepare_heads, ring_history, rotate_back, select_ring_rows
 from latentserve.ops.kv.rows import CacheRows
@@ -51,14 +52,14 @@ def assert_same_rows(got, want, tolerance=TOLERANCE):
 
 
 @every_step
-@pytest.mark.parametrize(("heads", "width"), [(5, 128)] + [(64, 512)] * ON_GPU)
-def test_prepare_heads_and_rotate_back(step, heads, width, poisoned_memory):
+@pytest.mark.parametrize(("heads", "width", "head_norm"), [(5, 128, True), (2, 64, False)] + [(64, 512, True)] * ON_GPU)
+def test_prepare_heads_and_rotate_back(step, heads, width, head_norm, poisoned_memory):
     batch, norm = batch_of(step), random_norm(width)
     tokens = len(batch.positions)
     q, kv, ring = rand(tokens, heads, width), padded(rand(tokens, width)), ring_before(batch, 128, width, DTYPE)
     got_q, got_ring = padded(q), ring.clone()
-    keys = prepare_heads.kernel(got_q, kv, norm, ROPE, got_ring, batch)
-    assert_close(keys, prepare_heads.reference(q, kv, norm, ROPE, ring, batch))
+    keys = prepare_heads.kernel(got_q, kv, norm, ROPE, got_ring, batch, head_norm)
+    assert_close(keys, prepare_heads.reference(q, kv, norm, ROPE, ring, batch, head_norm))
     assert_close(got_q.flatten(0, 1), q.flatten(0, 1))
     assert_same_rows(got_ring, ring)
     rotate_back.kernel(got_q, batch.positions, ROPE)
@@ -97,6 +98,33 @@ def test_compress(step, ratio, width, dtype):
     assert_same_rows(got_ring, ring, 0)
     everything = torch.arange(rows, device=DEVICE)
     assert_same_rows(*(each.read(everything, [width], torch.float32) for each in (got, want)))
+
+
+@every_step
+def test_pool_entries(step, poisoned_memory):
+    batch = batch_of(step)
+    inputs = padded(3 * rand(len(batch.positions), 1024, dtype=torch.float32))
+    ring = ring_before(batch, 2, 1024, torch.float32)
+    got_ring = ring.clone()
+    got = pool_entries.kernel(inputs, got_ring, batch, 2, DTYPE)
+    assert_close(got, pool_entries.reference(inputs, ring, batch, 2, DTYPE))
+    assert_same_rows(got_ring, ring, 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "ratio", "width", "dtype"),
+    [("graph", 2, 64, DTYPE), ("mixed", 1, 512, DTYPE), ("mixed", 2, 128, torch.float8_e4m3fn)],
+    ids=str,
+)
+def test_store_entries(step, ratio, width, dtype):
+    batch, norm = batch_of(step), random_norm(width)
+    pooled, rows = padded(rand(len(batch.positions), width)), pages_needed(STEPS[step][0], PAGE) * PAGE // ratio
+    got, want = (empty_cache(rows, [width], dtype) for _ in range(2))
+    store_entries.kernel(pooled, norm, ROPE, got, batch, ratio)
+    store_entries.reference(pooled, norm, ROPE, want, batch, ratio)
+    everything = torch.arange(rows, device=DEVICE)
+    tolerance = TOLERANCE if dtype == DTYPE else 2e-2  # a value on the border of two codes may take either
+    assert_same_rows(*(each.read(everything, [width], torch.float32) for each in (got, want)), tolerance)
 
 
 @every_step

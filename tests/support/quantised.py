@@ -10,6 +10,7 @@ FORMATS = {
     "fp8": find_format("float8")("dynamic", (128, 128)),
     "fp8-powers": find_format("float8")("power_of_two", (128, 128)),
     "fp8-with_plain_input": find_format("float8")("plain", (128, 128)),
+    "fp8-32": find_format("float8")("plain", (32, 32)),
     "int8": find_format("int8")("dynamic", (1, WHOLE)),
     "int8-static": find_format("int8")("static", (1, WHOLE)),
     "int4": find_format("int4")("plain", (1, 32)),
