@@ -42,6 +42,9 @@ _FP8_POWERS = {"quantization_config": _FP8 | {"scale_fmt": "ue8m0"}}
 _V2 = {"norm_topk_prob": False, "rope_theta": 10000, "rope_scaling": _yarn(40, mscale=0.707, mscale_all_dim=0.707)}
 _GLM = {"rope_theta": 1000000, "num_nextn_predict_layers": 1}
 _KIMI_LATENT_LAYERS = [4, 8, 12, 16, 20, 24, 27]
+_K3_LATENT_LAYERS = [*range(4, 93, 4), 93]
+_MXFP4 = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
+_MXFP4_WEIGHTS = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
 _FLASH_PLAIN = ["kv_b_proj", "indexer", *(f"layers.{layer}.self_attn" for layer in range(45) if layer % 4 < 3)]
 
 SHAPES: dict[str, Config] = {
@@ -73,6 +76,19 @@ SHAPES: dict[str, Config] = {
         "linear_attn_config": {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
         | {"full_attn_layers": _KIMI_LATENT_LAYERS}
         | {"kda_layers": [layer for layer in range(1, 28) if layer not in _KIMI_LATENT_LAYERS]}
+    },
+    "kimi-k3": _sizes("kimi_linear", 163840, 7168, 93, 96, 1048576, 1e-5)
+    | (_latent(96, 1536) | _dense(1, 33792) | {"mla_use_nope": True, "mla_use_output_gate": True})
+    | {"num_experts": 896, "num_shared_experts": 2, "num_experts_per_token": 16, "moe_intermediate_size": 3072}
+    | {"routed_scaling_factor": 1.0, "routed_expert_hidden_size": 3584, "latent_moe_use_norm": True}
+    | {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    | {
+        "attn_res_block_size": 12,
+        "linear_attn_config": {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
+        | {"gate_lower_bound": -5.0, "use_full_rank_gate": True, "full_attn_layers": _K3_LATENT_LAYERS}
+        | {"kda_layers": [layer for layer in range(1, 94) if layer not in _K3_LATENT_LAYERS]},
+        "quantization_config": _MXFP4
+        | {"config_groups": {"experts": {"targets": [r"re:.*\.experts\."], "weights": _MXFP4_WEIGHTS}}},
     },
     "ling-3.0-tiny": _sizes("bailing_hybrid", 157184, 1536, 24, 16, 131072, 1e-6)
     | (_latent(16, 256) | _dense(1, 4608) | {"architectures": ["BailingMoeV3ForCausalLM"], "rope_theta": 6000000})
@@ -110,6 +126,10 @@ SHAPES["deepseek-v4.1-flash"] = (
     | {"engram_head_dim": 256, "engram_pad_token_id": 2, "engram_compressed_vocab_size": 99092}
     | {"quantization_config": _FP8_POWERS["quantization_config"] | {"weight_block_size": [32, 32]}}
 )
+SHAPES["kimi-k3.1"] = SHAPES["kimi-k3"] | {
+    "dsa_config": {"dsa_layers": _K3_LATENT_LAYERS, "index_num_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+    | {"index_k_norm_type": "layernorm"}
+}
 SHAPES["glm-5.3"] = SHAPES["glm-5"] | {"rope_theta": 8000000, "max_position_embeddings": 1048576}
 SHAPES["glm-5.3"] |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "quantization_config": _FP8}
 for _name in ("glm-5.3", "glm-5.3-flash"):

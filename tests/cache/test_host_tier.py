@@ -29,6 +29,7 @@ PAGE = 4
         ("delta", 64, None),
         ("compressed", 256, "mtp"),
         ("pooled", 64, "mtp"),
+        ("depth", 64, None),
     ],
 )
 def test_an_evicted_prefix_returns(monkeypatch, poisoned_memory, device, kind, page, method):

@@ -13,7 +13,7 @@ from tests.support.tiny import KINDS, run, tiny_llm
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_steps_leave_no_tensor_in_a_cycle(kind, device):
-    drafts = {"method": "ngram" if kind in ("grouped", "delta") else "mtp"}
+    drafts = {"method": "ngram" if kind in ("grouped", "delta", "depth") else "mtp"}
     params = SamplingParams(max_tokens=4, top_p=0.9, logprobs=1, prompt_logprobs=1, presence_penalty=1)
     with tiny_llm(kind, device=device, speculative_config=drafts, async_scheduling=True) as llm:
         run(llm, random_prompts(20), params)  # imports leave cycles

@@ -21,7 +21,7 @@ def prompt_logprobs(llm, batches):
         yield torch.tensor([next(iter(entry.values())).logprob for entry in scores])
 
 
-@pytest.mark.parametrize("kind", ["latent", "sparse", "delta", "compressed", "pooled"])
+@pytest.mark.parametrize("kind", ["latent", "sparse", "delta", "compressed", "pooled", "depth"])
 def test_replayed_prompts_match_launched_ones_and_compile_nothing(kind, monkeypatch):
     from triton import knobs
 

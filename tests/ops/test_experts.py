@@ -21,6 +21,7 @@ def slots(tokens):
         (60, Routing(6, "softmax", False, 16.0, 6, 3)),
         (256, Routing(8, "sigmoid", True, 2.5, 8, 4, 2)),
         (384, Routing(8, "sigmoid", True, 2.827, 1, 1, 2)),
+        (896, Routing(16, "sigmoid", True, 1.0, 1, 1, 2)),
         (24, Routing(3, "sqrtsoftplus", True, 1.5)),
     ],
 )

@@ -208,6 +208,16 @@ def test_the_thin_experts_of_one_rank(name, width, tokens):
     assert all(torch.equal(got, run_experts.kernel(x, ids, weights, experts)) for _ in range(20 * ON_GPU))
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 1000, 2048] if ON_GPU else [1])
+def test_the_experts_of_one_rank_of_kimi_k3(tokens):
+    """Their width is no multiple of some tiles' columns, and their limits are soft."""
+    number, hidden, choices = (896, 3584, 16) if ON_GPU else (20, 64, 2)
+    gate_up, down = weight_of("fp4", number * 2 * 384, hidden), weight_of("fp4", number * hidden, 384)
+    x, ids = 2 * rand(tokens, hidden), torch.rand(tokens, number, device=DEVICE).topk(choices).indices.int()
+    arguments = ids, 1 + rand(tokens, choices, dtype=torch.float32).abs(), Experts(gate_up, down, (4.0, 25.0))
+    assert_close(run_experts.kernel(x, *arguments), run_experts.reference(x.float(), *arguments))
+
+
 def test_split_k_in_four_bit_experts():
     experts = Experts(weight_of("fp4", 3 * 64, 2304), weight_of("fp4", 3 * 2304, 32), 1.5)
     x, ids, weights = rand(1, 2304), torch.tensor([[2, -1, 0]], device=DEVICE).int(), rand(1, 3).float()

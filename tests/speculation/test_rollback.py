@@ -27,6 +27,7 @@ def greedy(tokens, seed=0):
         ("pooled", "mtp", True),
         ("delta", "ngram", False),
         ("delta", "draft_model", True),
+        ("depth", "ngram", True),
     ],
 )
 def test_every_accept_count_at_every_start(scripts, kind, method, overlap_scheduling):

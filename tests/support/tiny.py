@@ -32,6 +32,14 @@ KINDS = {
         | {"qk_rope_head_dim": 0, "layer_types": ["linear_attention", "indexed_attention"], "hc_sinkhorn_iters": 2}
         | {"linear_num_heads": 2, "linear_head_dim": 64},
     ),
+    "depth": (
+        "kimi-k3.1",
+        2,
+        _LATENT
+        | {"num_experts": 4, "num_experts_per_token": 2, "routed_expert_hidden_size": 32, "attn_res_block_size": 2}
+        | {"linear_attn_config": _DELTA | {"head_dim": 64, "gate_lower_bound": -5, "use_full_rank_gate": True}}
+        | {"dsa_config": _INDEX | {"index_num_heads": 8, "dsa_layers": [2], "index_k_norm_type": "layernorm"}},
+    ),
     "compressed": (
         "deepseek-v4-flash",
         2,
