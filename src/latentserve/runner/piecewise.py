@@ -62,11 +62,11 @@ def _capture(
 
     hidden = decoder.forward(replace(padded, leave_gap=leave_gap), cache)
     pieces[-1].capture_end()
-    return PiecewiseGraph(padded, pieces, gaps, hidden)
+    return PiecewiseGraph(padded, pieces, gaps, _borrowed(hidden))
 
 
 def _borrowed(tensor: Tensor) -> Tensor:
-    """The same memory without a claim on it, so that later layers can reuse it. The graphs keep their pool alive."""
+    """The same memory without a claim on it, so that later layers and graphs reuse it. The pool outlives them."""
     storage = tensor.untyped_storage()
     interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
     raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
