@@ -41,6 +41,15 @@ def test_compressed_attention_reads_its_window_and_its_entries():
     assert for_context(costs, BF16, 12799) == rows * 4 * 64 * 512
 
 
+def test_experts_at_half_width_with_their_projections():
+    costs = costs_of("kimi-k3", 2)
+    kda = 7168 * (5 * 12288 + 128 + 96) + 12288 * 128
+    plain, routed = 2 * kda + 7168 * (3 * 33792 + 896 + 2 * 3584 + 3 * 6144), 16 * 3 * 3584 * 3072
+    state = 2 * 2 * 96 * (128 * 128 + 1) * 4
+    assert costs.step_seconds(BF16, 1, 0, 1) == pytest.approx(2 * (plain + routed))
+    assert costs.step_seconds(BYTES, 1, 0, 1) == pytest.approx(2 * (plain + 163840 * 7168) + routed * 17 / 32 + state)
+
+
 def test_only_gemms_with_quantised_inputs_take_the_fp8_rate():
     assert costs_of("deepseek-v2-lite", 2).step_seconds(FP8, 1, 0, 100) == 0
     costs = costs_of("deepseek-v3", 4)

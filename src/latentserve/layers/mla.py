@@ -67,9 +67,8 @@ class MLA(Block):
 
     def project_out(self, x: Tensor, out: Tensor, residual: Tensor | None) -> Tensor:
         if self.gate is not None:
-            out *= (
-                linear(x, self.gate, norm=self.norm, out_dtype=torch.float32).sigmoid_().unflatten(1, (self.heads, -1))
-            )
+            dtype = torch.float32 if self.config.gate == "head" else None  # a wide gate stays in x's type, for cuBLAS
+            out *= linear(x, self.gate, norm=self.norm, out_dtype=dtype).sigmoid_().unflatten(1, (self.heads, -1))
         return linear(out.flatten(1), self.out, residual=residual)
 
     def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:
