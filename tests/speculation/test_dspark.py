@@ -21,6 +21,7 @@ from latentserve.parallel.place import ALONE
 from tests.models import test_deepseek_v4 as v4
 from tests.speculation.scripts import speculative
 from tests.speculation.test_graphs import pretend_to_capture
+from tests.support import v41_files
 from tests.support.dspark import DSparkOracle
 from tests.support.ranks import DATA, EXPERT, PIPELINE, SMALL_ENGINE, TENSOR, ranks_as_threads
 from tests.support.tiny import VOCAB, assert_same, run, tiny_llm
@@ -42,22 +43,22 @@ class Model:
             return LLM(str(self.folder), **SMALL_ENGINE | options)
 
 
-def with_drafter(folder, config, tensors):
-    """Writes the checkpoint, with random tensors for the drafter. Returns its oracle."""
-    (folder / "config.json").write_text(json.dumps(config))
+def add_drafter(folder, config, tensors):
+    """Adds random tensors for the drafter to the checkpoint, and returns its oracle."""
     source = ModelSource(EngineOptions(str(folder), load_format="dummy", speculative_config={"method": "dspark"}))
     for name, (shape, _, _) in assemble(source, META, torch.float32, ALONE).builder.loader.requested.items():
         if name.startswith("mtp."):
             tensors[name] = torch.randn(shape) * shape[-1] ** -0.5 if len(shape) > 1 else 1 + 0.3 * torch.randn(shape)
     save_file(tensors, folder / "model.safetensors")
-    return DSparkOracle(config, load_file(folder / "model.safetensors"))
+    return DSparkOracle(config, tensors)
 
 
 def v4_model(folder):
     """Of two pipeline stages, the last one's first tap is what it receives."""
     config = v4.CONFIG | SMALLER | DSPARK | {"compress_ratios": [0, 4, 128, 0, 0], "dspark_target_layer_ids": [1, 2]}
     network = v4.v4_oracle(config)
-    tensors = {v4.published_name(name): each for name, each in v4.saved_tensors(network, folder).items()}
+    tensors = {v4.published_name(name): each.clone() for name, each in v4.saved_tensors(network, folder).items()}
+    (folder / "config.json").write_text(json.dumps(config))
 
     @torch.no_grad()
     def taps(tokens):
@@ -69,10 +70,24 @@ def v4_model(folder):
             hook.remove()
         return torch.cat(means, -1)
 
-    return Model(folder, with_drafter(folder, config, tensors), cache(taps))
+    return Model(folder, add_drafter(folder, config, tensors), cache(taps))
 
 
-@pytest.fixture(scope="module", params=[v4_model])
+def v41_model(folder):
+    """The first target layer looks up n-grams, and starts the last of two pipeline stages."""
+    config = v41_files.CONFIG | DSPARK | {"dspark_target_layer_ids": [3, 5], "dspark_n_routed_experts": 2}
+    config |= {"dspark_num_experts_per_tok": 1, "compress_ratios": [*v41_files.LAYERS["compress_ratios"], 0, 0]}
+    network = v41_files.write_v41(folder, config).oracle
+
+    def taps(tokens):
+        network.logits(list(tokens), means := [])
+        return torch.cat([means[index] for index in config["dspark_target_layer_ids"]], -1)
+
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    return Model(folder, add_drafter(folder, config, tensors), cache(taps))
+
+
+@pytest.fixture(scope="module", params=[v4_model, pytest.param(v41_model, marks=pytest.mark.slow)], ids=["v4", "v4.1"])
 def model(request, tmp_path_factory):
     torch.manual_seed(0)
     return request.param(tmp_path_factory.mktemp("dspark"))
@@ -106,7 +121,7 @@ def check(model, llm, scripts, lengths, tokens=10, rights=(2, 9, 0)):
         whole = (*expected[seed].prompt_token_ids, *expected[seed].outputs[0].token_ids)
         if position < len(whole):  # a step may be in flight when its sequence ends
             tokens = [whole[position], *drafts[:-1]]
-            wanted = model.oracle.logits(model.taps(whole)[:position], tokens, max(BLOCK, len(drafts)))
+            wanted = model.oracle.draft_logits(model.taps(whole)[:position], tokens, max(BLOCK, len(drafts)))
             torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)
             assert seed % 2 or drafts == wanted.argmax(1).tolist()
     return results
@@ -148,6 +163,13 @@ def test_layouts(model, scripts, layout):
     with model.llm(speculative_config=speculative("dspark", BLOCK), **layout) as llm:
         check(model, llm, scripts, (3, 70, 40))
     assert max(scripts.accept_counts) == BLOCK
+
+
+def test_v41_in_a_pipeline(tmp_path, scripts):
+    """The quick one of V4.1's tests."""
+    model = v41_model(tmp_path)
+    with model.llm(speculative_config=speculative("dspark", BLOCK), **PIPELINE) as llm:
+        check(model, llm, scripts, (3, 40))
 
 
 def test_graphs(model, scripts, monkeypatch):

@@ -24,13 +24,16 @@ class V41Oracle:
     def __init__(self, config, tensors, classes):
         self.c, self.w, self.classes, self.eps = config, tensors, torch.tensor(classes), config["rms_norm_eps"]
 
-    def logits(self, tokens):
+    def logits(self, tokens, means=None):
+        """`means` collects the mean of the streams before each layer's attention."""
         c, shared = self.c, {}
         streams, read = self.w["embed.weight"][tokens][:, None].expand(-1, 4, -1), torch.eye(4)[[0] * len(tokens)]
         for layer in range(c["num_hidden_layers"]):
             at = f"layers.{layer}."
             if layer in c["engram_layer_ids"]:
                 streams = streams + self.engram(at + "engram.", layer, streams, tokens)
+            if means is not None:
+                means.append(streams.mean(1))
             for name in ("attn", "ffn"):
                 x = self.norm(f"{at}{name}_norm", torch.einsum("tn,tnd->td", read, streams))
                 read, write, mix = self.stream_weights(f"{at}hc_{name}_", streams)

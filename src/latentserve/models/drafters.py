@@ -13,8 +13,7 @@ from latentserve.layers.builder import Builder
 from latentserve.layers.sparse_attention import SparseMLA
 from latentserve.models.decoder import Decoder, Predictor
 from latentserve.models.deepseek import MtpLayer
-from latentserve.models.deepseek_v4 import DeepSeekV4
-from latentserve.models.dspark import DSpark, has_dspark
+from latentserve.models.dspark import DSpark, Model, has_dspark
 from latentserve.models.selection_reuse import SelectionReuse
 from latentserve.models.source import ModelSource
 from latentserve.ops.batch import Batch
@@ -77,7 +76,7 @@ def build_drafter(source: ModelSource, decoder: Decoder, builder: Builder) -> Dr
 
 def _dspark(source: ModelSource, speculation: Speculation, decoder: Decoder, builder: Builder) -> DSpark:
     model = source.architecture
-    if not isinstance(model, DeepSeekV4) or not has_dspark(source.raw):
+    if not isinstance(model, Model) or not has_dspark(source.raw):
         raise ConfigError(
             f"{source.options.model} has no DSpark drafter, as DeepSeek V4-Flash-0731 and V4.1 have. "
             "Use the speculative method mtp, ngram or draft_model instead."

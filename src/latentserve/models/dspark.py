@@ -10,14 +10,16 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import normal
 from latentserve.errors import ConfigError
-from latentserve.layers.builder import Builder
+from latentserve.layers.builder import Block, Builder
 from latentserve.layers.compressed_attention import CompressedAttention
 from latentserve.models.decoder import Decoder
 from latentserve.models.deepseek_v4 import DeepSeekV4
+from latentserve.models.deepseek_v41 import DeepSeekV41
 from latentserve.models.raw_config import RawConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.window import keep_last_rows, prepare_heads, share_windows
@@ -26,13 +28,13 @@ from latentserve.ops.gemm.reference import linear
 from latentserve.ops.mhc.reference import STREAMS
 from latentserve.options import MOST_DRAFTS
 
+Model = DeepSeekV4 | DeepSeekV41
+
 
 class Context:
     """A `Tap` that writes each token's row of every stage to that stage's window, within the model's own step."""
 
-    def __init__(
-        self, builder: Builder, model: DeepSeekV4, stages: list[CompressedAttention], stops: list[int]
-    ) -> None:
+    def __init__(self, builder: Builder, model: Model, stages: list[CompressedAttention], stops: list[int]) -> None:
         self.stops, self._stages, self._hidden = stops, stages, model.sizes.hidden
         self._merge = (builder / 0).linear("main_proj", self._hidden, len(stops) * self._hidden)
         self._norm = (builder / 0).norm("main_norm", self._hidden, model.sizes.norm_eps)
@@ -55,7 +57,7 @@ class Context:
 class DSpark:
     """It shares the decoder's embedding and head. Every rank holds the Markov tables whole, to spare collectives."""
 
-    def __init__(self, raw: RawConfig, model: DeepSeekV4, builder: Builder, decoder: Decoder, drafts: int) -> None:
+    def __init__(self, raw: RawConfig, model: Model, builder: Builder, decoder: Decoder, drafts: int) -> None:
         sizes, builder = model.sizes, builder / "mtp"
         self._decoder, self._entry, self._window = decoder, model.entry, model.attention.window
         # Fewer drafts are the first of a block as it was trained. More lengthen the block, as in vLLM.
@@ -63,15 +65,18 @@ class DSpark:
         self._noise = raw.integer("dspark_noise_token_id", least=0, most=sizes.vocab - 1)
         stops, stages = _tap_stops(raw, model, decoder), _count_stages(raw, sizes.layers)
 
-        self._blocks = [each for stage in range(stages) for each in model.blocks(builder / stage, 0, hashed=False)]
+        self._blocks = [each for stage in range(stages) for each in _stage_blocks(raw, model, builder / stage)]
         self._attentions = [each for each in self._blocks if isinstance(each, CompressedAttention)]
         decoder.tap = Context(builder, model, self._attentions, stops)
 
         last = builder / (stages - 1)
         self._exit, self._norm = model.exit(last), last.norm("norm", sizes.hidden, sizes.norm_eps)
         markov, shape = last / "markov_head", (sizes.vocab, raw.integer("dspark_markov_rank"))
-        self._codes = markov.tensor("markov_w1.weight", shape, normal(1), builder.dtype)
-        self._biases = builder.loader.matrix([markov.part("markov_w2", *shape)], quantisable=False)
+        # One converter gives V4.1's tables the names of V4's.
+        renamed = builder.loader.has(f"{markov.prefix}markov_w1.weight")
+        codes, biases = ("markov_w1", "markov_w2") if isinstance(model, DeepSeekV4) or renamed else ("embed", "head")
+        self._codes = markov.tensor(f"{codes}.weight", shape, normal(1), builder.dtype)
+        self._biases = builder.loader.matrix([markov.part(biases, *shape)], quantisable=False)
 
     def draft(
         self, newest: Batch, cache: Cache, count: int, sample: Callable[[Tensor, int], Tensor]
@@ -98,7 +103,7 @@ class DSpark:
         offsets = torch.arange(self.block, dtype=slots.dtype, device=slots.device)
         batch = replace(
             newest,
-            token_ids=torch.where(offsets[:, None] > 0, self._noise, newest.token_ids).flatten(),
+            token_ids=functional.pad(newest.token_ids, (0, tokens - len(newest.token_ids)), value=self._noise),
             positions=(newest.positions + offsets[:, None]).flatten(),
             token_slots=slots,
             num_decode_tokens=tokens,
@@ -121,16 +126,24 @@ def _count_stages(raw: RawConfig, layers: int) -> int:
     return len(ratios) - layers
 
 
-def _tap_stops(raw: RawConfig, model: DeepSeekV4, decoder: Decoder) -> list[int]:
-    """The streams are read as they leave each of the target layers."""
+def _stage_blocks(raw: RawConfig, model: Model, builder: Builder) -> list[Block]:
+    if isinstance(model, DeepSeekV4):
+        return model.blocks(builder, ratio=0, hashed=False)
+    routed = raw.integer("dspark_n_routed_experts", model.moe.routed)
+    top_k = raw.integer("dspark_num_experts_per_tok", model.moe.routing.top_k, most=routed)
+    return model.blocks(builder, replace(model.moe, routed=routed, routing=replace(model.moe.routing, top_k=top_k)))
+
+
+def _tap_stops(raw: RawConfig, model: Model, decoder: Decoder) -> list[int]:
+    """V4's streams are read as they leave each target layer, and V4.1's before that layer's attention and experts."""
     key, layers = "dspark_target_layer_ids", model.sizes.layers
     ids = raw.keys.get(key)
     if not isinstance(ids, list) or not ids or ids != [layer for layer in range(layers) if layer in ids]:
         raw.refuse(key, f"an ascending list of layers below {layers}")
-    starts = decoder.layer_starts
-    if ids[0] + 1 not in starts:
+    starts, blocks_after = decoder.layer_starts, 0 if isinstance(model, DeepSeekV4) else 2
+    if starts.get(ids[0] + 1, -1) < blocks_after:
         raise ConfigError(
             f"It reads the streams from layer {ids[0]} on, and the last pipeline stage, on which it runs, starts at "
             f"layer {min(starts)}. Lower pipeline_parallel_size."
         )
-    return [starts[layer + 1] for layer in ids]
+    return [starts[layer + 1] - blocks_after for layer in ids]
