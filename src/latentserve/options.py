@@ -141,6 +141,7 @@ class EngineOptions:
     pipeline_parallel_size: int = _option(1, "stages that each hold some of the layers")
     data_parallel_size: int = _option(1, "groups of ranks that each attend for their own requests")
     enable_expert_parallel: bool = _option(False, "give each rank whole experts")
+    disable_custom_all_reduce: bool = _option(False, "leave even small all-reduces to NCCL")
     nnodes: int = _option(1, "machines that share the ranks")
     node_rank: int = _option(0, "which of those machines this is; 0 takes the requests")
     master_addr: str = _option("127.0.0.1", "the address of machine 0")

@@ -1,6 +1,8 @@
 """What one GPU can show: ranks that share it over Gloo, and NCCL's calls in graphs with a group of one."""
 
+import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,13 +11,16 @@ from torch import distributed as dist
 from latentserve import LLM
 from latentserve.cli import check
 from latentserve.engine.executor import LocalExecutor
+from latentserve.engine.workers import rank
 from latentserve.models import builtin
 from latentserve.parallel.distributed import Processes
 from latentserve.parallel.experts import ExpertRanks
-from latentserve.parallel.place import Place
+from latentserve.parallel.place import ALONE, Place
+from latentserve.parallel.symmetric import Trial
 from tests.support.checkpoints import errors, generate, random_prompts, write_checkpoint
 from tests.support.families import FAMILIES
 from tests.support.ranks import DATA, EXPERT, PIPELINE, TENSOR
+from tests.support.symmetric import always_win
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_num_batched_tokens": 64}
@@ -74,6 +79,40 @@ def test_a_prompt_replays_graphs_that_hold_its_all_reduces(checkpoint, nccl, mon
     with checkpoint.llm(**ON_GPU) as llm:
         monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: pytest.fail("a step ran outside the graphs"))
         assert_close_to_transformers(checkpoint, llm)
+
+
+def test_an_engine_replays_graphs_that_hold_the_one_shot_all_reduce(checkpoint, nccl, monkeypatch):
+    from triton import knobs
+
+    monkeypatch.setattr(Trial, "_largest_win", always_win)
+    group = Processes(nccl._handle)
+    group.try_symmetric_memory(ALONE.gather, can_capture=True, on_one_machine=True)
+    assert group.symmetric_bytes
+    monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: pytest.fail("a small all-reduce went to NCCL"))
+    monkeypatch.setattr("latentserve.engine.core.LocalExecutor", partial(LocalExecutor, place=Place(tensor=group)))
+    with checkpoint.llm(**ON_GPU) as llm:
+        monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: pytest.fail(hook["repr"]))
+        assert_close_to_transformers(checkpoint, llm)
+
+
+def test_two_ranks_add_over_symmetric_memory(checkpoint, monkeypatch):
+    """On one card they take turns, which loses the trial, so it is rigged."""
+    monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    spawn = rank.spawn
+    monkeypatch.setattr(rank, "spawn", lambda _, *args, **popen: spawn(always_win.__module__, *args, **popen))
+    with checkpoint.llm(**ON_GPU | TENSOR) as llm:
+        assert llm._core.executor.spec.symmetric_bytes
+        assert_close_to_transformers(checkpoint, llm)
+
+
+def test_two_ranks_on_one_card_drop_symmetric_memory(checkpoint, monkeypatch, capfd):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    with checkpoint.llm(**ON_GPU | TENSOR) as llm:
+        assert not llm._core.executor.spec.symmetric_bytes
+        assert_close_to_transformers(checkpoint, llm)
+    (line,) = [line for line in capfd.readouterr().err.splitlines() if "will not use symmetric memory" in line]
+    assert "overlapping devices" in line
 
 
 @pytest.mark.parametrize("layout", [TENSOR, PIPELINE, DATA | EXPERT], ids=["tensor", "pipeline", "data+expert"])

@@ -45,7 +45,8 @@ class LocalExecutor:
         overlap = started.runner.kernels if options.async_scheduling is None else options.async_scheduling
         # Only the last stage knows a token while it is being sampled, so a pipeline overlaps different sequences.
         overlap &= options.pipeline_parallel_size == 1
-        self.spec = ExecutorSpec(started.info, started.runner.capacity, started.token_budget, overlap)
+        capacity, symmetric_bytes = started.runner.capacity, place.tensor.symmetric_bytes
+        self.spec = ExecutorSpec(started.info, capacity, started.token_budget, overlap, symmetric_bytes)
 
     def forward(self, plan: Plan) -> None:
         self._started.runner.forward(plan)

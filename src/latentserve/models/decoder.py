@@ -223,7 +223,7 @@ class Decoder:
             return block(x, batch, cache, residual)
         if residual is None or self._group.size == 1:
             return self._group.all_reduce(block(x, batch, cache, residual))
-        return self._group.all_reduce(block(x, batch, cache, None)).add_(residual)
+        return self._group.all_reduce_add(block(x, batch, cache, None), residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] float32, the same on every rank."""

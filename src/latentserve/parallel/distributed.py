@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,11 @@ from latentserve.errors import ConfigError
 from latentserve.options import EngineOptions
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
-from latentserve.parallel.place import Place, find_place
+from latentserve.parallel.place import Gather, Place, find_place
+from latentserve.parallel.symmetric import SymmetricMemory, Trial
+
+if TYPE_CHECKING:
+    from latentserve.ops.all_reduce.kernels import OneShot
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +35,25 @@ class Processes(Group):
     def __init__(self, handle: dist.ProcessGroup) -> None:
         super().__init__(handle.rank(), handle.size())
         self._handle = handle
+        self._one_shot: OneShot | None = None
+
+    def try_symmetric_memory(self, gather: Gather, can_capture: bool, on_one_machine: bool) -> None:
+        """Every rank must call this at the same time."""
+        self._one_shot = Trial(self, SymmetricMemory(self._handle, on_one_machine), gather, can_capture).run()
+        if self._one_shot:
+            self.symmetric_bytes = self._one_shot.capacity * self._one_shot.dtype.itemsize
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if self._one_shot and self._one_shot.takes(x):
+            return self._one_shot(x)
         x = x.contiguous()
         dist.all_reduce(x, group=self._handle)
         return x
+
+    def all_reduce_add(self, x: Tensor, residual: Tensor) -> Tensor:
+        if self._one_shot and self._one_shot.takes(x):
+            return self._one_shot(x, residual)
+        return super().all_reduce_add(x, residual)
 
     def gather_rows(self, x: Tensor) -> Tensor:
         stacked = x.new_empty(self.size * len(x), x.shape[1])
@@ -81,7 +99,11 @@ def join(options: EngineOptions, rank: int, store: dist.Store) -> Place:
         torch.cuda.set_device(rank % neighbours % gpus)
     dist.init_process_group(backend, store=store, rank=rank, world_size=layout.ranks, timeout=PATIENCE)
     place = find_place(layout, rank, make_group)
-    return replace(place, gather=gather, can_capture=backend == "nccl", ranks_on_device=-(-neighbours // (gpus or 1)))
+    place = replace(place, gather=gather, can_capture=backend == "nccl", ranks_on_device=-(-neighbours // (gpus or 1)))
+    wanted = gpus and options.dtype in ("auto", "bfloat16") and not options.disable_custom_all_reduce
+    if wanted and isinstance(place.tensor, Processes):
+        place.tensor.try_symmetric_memory(gather, place.can_capture, on_one_machine=neighbours % layout.tensor == 0)
+    return place
 
 
 def _choose_backend(gpus_by_rank: list[int], ranks_per_node: int) -> str:

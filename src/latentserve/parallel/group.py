@@ -11,6 +11,8 @@ class Group:
     With a larger size it stands in for a real group, so that a rank's weights can be checked and counted.
     """
 
+    symmetric_bytes = 0  # all-reduces of up to this size go over symmetric memory
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
 
@@ -24,6 +26,10 @@ class Group:
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, the same on each. It may overwrite x."""
         return x
+
+    def all_reduce_add(self, x: Tensor, residual: Tensor) -> Tensor:
+        """That sum, plus a tensor that all ranks have."""
+        return self.all_reduce(x).add_(residual)
 
     def gather_rows(self, x: Tensor) -> Tensor:
         """Every rank's [rows, columns], one below the other."""

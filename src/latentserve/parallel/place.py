@@ -9,6 +9,9 @@ from latentserve.parallel.experts import ExpertRanks
 from latentserve.parallel.group import Group
 from latentserve.parallel.layout import Layout
 
+# For start-up: takes a few plain values from every rank, and gives each of them all. It waits for the slowest.
+Gather = Callable[[Sequence[Any]], list[Sequence[Any]]]
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -33,8 +36,7 @@ class Place:
     tensor: Group = field(default_factory=Group)
     stage: Stage = Stage()
     experts: ExpertRanks | None = None  # only with expert parallelism
-    # For start-up: takes a few plain values from every rank, and gives each of them all. It waits for the slowest.
-    gather: Callable[[Sequence[Any]], list[Sequence[Any]]] = lambda values: [values]
+    gather: Gather = lambda values: [values]
     can_capture: bool = True  # whether the collectives can run in a CUDA graph
     ranks_on_device: int = 1
 

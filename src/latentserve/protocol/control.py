@@ -29,6 +29,7 @@ class ExecutorSpec:
     capacity: Capacity
     token_budget: int
     overlap_scheduling: bool  # whether a step may take a token that the step before it is still sampling
+    symmetric_bytes: int = 0  # all-reduces of up to this size go over symmetric memory
 
 
 @dataclass(slots=True)

@@ -41,6 +41,8 @@ def start_replicas(options: EngineOptions) -> list["ReplicaExecutor"]:
         *(info.model_type, info.dtype, layout.ranks, info.device, max(rank.info.weight_bytes for rank in ranks) / GIB),
         *(info.cache_tokens * layout.data, ranks[0].capacity.slots * layout.data),
     )
+    if size := ranks[0].symmetric_bytes:
+        log.info("All-reduces of up to %d KiB use symmetric memory, which beat NCCL in a trial.", size // 1024)
     return [ReplicaExecutor(cluster, layout, replica, ranks) for replica in range(layout.data)]
 
 

@@ -93,6 +93,7 @@ class _Startup:
         # Ranks could disagree on which blocks are alike, and then on how many collectives there are.
         with nullcontext() if self.place.has_collectives else warmup.without_repeats(trial.decoder):
             fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
+        self.place.gather(())  # some ranks load for much longer than an all-reduce's kernel would wait for them
         working_bytes = _working_bytes(trial, self.token_budget)
         del trial, warm_up
         return self._usable() - working_bytes - memory.unmeasured_bytes(self.model.cache, self.options)

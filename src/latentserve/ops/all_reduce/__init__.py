@@ -1,0 +1,1 @@
+"""Internal. A small all-reduce between GPUs that can write to each other's memory. NCCL is its reference."""
