@@ -8,7 +8,6 @@ every launch turned into a compilation. To see registers and spills:
 """
 
 import json
-import os
 import re
 import runpy
 import subprocess
@@ -20,6 +19,8 @@ from unittest import mock
 
 import pytest
 import torch
+
+from tests.support.forks import compile_in_fork
 
 # capability: multiprocessors, and the shared memory of one program
 CARDS = {
@@ -40,14 +41,8 @@ every_card = pytest.mark.parametrize(
 def assert_compiles(function, capability, *arguments):
     pytest.importorskip("triton")
     command = [function.__code__.co_filename, function.__name__, str(capability), json.dumps(arguments), "--quiet"]
-    run = subprocess.run(
-        [sys.executable, "-m", "tests.support.offline", *command],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
+    code, output = compile_in_fork(*command)
+    assert code == 0, output[-6000:]
 
 
 def warm_up_model(config, slots=64, token_budget=2048, **options):
