@@ -17,7 +17,8 @@ _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of the codes 0 to 7; bit 3 is the 
 
 def decode(values: Tensor) -> Tensor:
     magnitudes = torch.tensor(_MAGNITUDES, device=values.device)
-    return torch.cat([magnitudes, -magnitudes])[nibbles.codes(values).int()]
+    codes = nibbles.codes(values).int()
+    return torch.cat([magnitudes, -magnitudes]).index_select(0, codes.flatten()).view_as(codes)
 
 
 def place_plane(plane: int) -> str:
