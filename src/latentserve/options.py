@@ -136,6 +136,7 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(True, "reuse the cache of earlier prompts that began alike")
     snapshot_memory_gb: float | None = _option(None, "GiB for prefix snapshots (default: a quarter of the cache)")
     kv_offloading_size: float | None = _option(None, "GiB of host memory for prefixes that leave the GPU's cache")
+    cpu_offload_gb: float | str = _option(0, "GiB of routed experts that each GPU keeps in host memory, or auto")
     speculative_config: dict[str, Any] | None = _option(None, "speculative decoding, as JSON: method and other keys")
     tensor_parallel_size: int = _option(1, "ranks that split each layer")
     pipeline_parallel_size: int = _option(1, "stages that each hold some of the layers")
@@ -166,6 +167,9 @@ class EngineOptions:
                 raise ConfigError(f"{name}={value} is out of range. Use a value of at least {least}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization={self.gpu_memory_utilization} must be above 0 and at most 1.")
+        offload = self.cpu_offload_gb
+        if not (offload == "auto" if isinstance(offload, str) else 0 <= offload < 2**63):
+            raise ConfigError(f"cpu_offload_gb={offload!r} is not supported. Give GiB, at least 0, or 'auto'.")
         if self.kv_offloading_size and not self.enable_prefix_caching:
             raise ConfigError("kv_offloading_size extends the prefix cache, which is off. Set enable_prefix_caching.")
         if self.speculative_config is not None:

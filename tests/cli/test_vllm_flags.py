@@ -115,7 +115,7 @@ def test_a_bad_file_of_flags(tmp_path, text, words):
         ("-dp 4 -dpr 2", "must divide"),
         ("-dp 4 -dpl 2 -dpr 1", "must be a multiple"),
         ("-dp 4 -dpl 2 --nnodes 4", "need --nnodes 2"),
-        ("--enable-lora --cpu-offload-gb 2", r"(?s)--enable-lora is not.*--cpu-offload-gb=2 is not"),
+        ("--enable-lora --offload-group-size 2", r"(?s)--enable-lora is not.*--offload-group-size=2 is not"),
     ],
 )
 def test_a_refusal_names_the_cause(line, words, capsys):

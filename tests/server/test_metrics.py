@@ -2,6 +2,9 @@
 
 import pytest
 
+from latentserve.options import EngineOptions
+from latentserve.protocol.control import EngineInfo, EngineStats
+from latentserve.server.metrics import Metrics
 from tests.server.harness import serving, wait_for
 
 
@@ -47,3 +50,19 @@ def test_requests_are_logged_only_if_asked_and_prompts_never(glm_folder, server)
         )
     server.complete()
     assert "Request '" not in server.log
+
+
+def test_the_expert_cache_is_reported_only_with_its_option():
+    def samples(gib):
+        metrics = Metrics("m", lambda: EngineStats(expert_cache_queries=8, expert_cache_hits=6))
+        metrics.describe_cache(EngineInfo("", "", 1, 1, 1, 1, 1, "cuda", ""), EngineOptions(cpu_offload_gb=gib))
+        return {
+            each.name: each.value for family in metrics.collect() for each in family.samples if "expert" in each.name
+        }
+
+    assert not samples(0)
+    assert samples("auto") == {
+        "latentserve:expert_cache_queries_total": 8,
+        "latentserve:expert_cache_hits_total": 6,
+        "latentserve:expert_cache_hit_rate": 0.75,
+    }

@@ -1,9 +1,9 @@
 """The ways of filling a quantised matrix: from quantised tensors, from plain ones, or with dummy values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from latentserve.checkpoint.scheme import Rule
 from latentserve.checkpoint.shards import Stored, read_parts
 from latentserve.checkpoint.stream import Copy
 from latentserve.errors import ConfigError
-from latentserve.ops.weight import Quantised
+from latentserve.ops.weight import Quantised, Weight
+
+W = TypeVar("W", bound=Weight)
 
 # Conversions work on about this many elements at once, which bounds their temporary memory.
 _CHUNK = 1 << 24
@@ -36,19 +38,38 @@ class Source(NamedTuple):
         return self.rule.values.slices(self.part.rows, self.part.columns)
 
 
-def split(weight: Quantised, parts: Sequence[Part]) -> list[Quantised]:
-    """Views of the stacked parts."""
-    heights = [len(part.rows) for part in parts]
-    scales = weight.scales.split([-(-height // weight.block[0]) for height in heights])
-    row_scales = [None] * len(parts) if weight.row_scales is None else weight.row_scales.split(heights)
-    return [
-        replace(weight, rows=len(values), values=values, scales=of_blocks, row_scales=of_rows)
-        for values, of_blocks, of_rows in zip(weight.values.split(heights), scales, row_scales, strict=True)
-    ]
+def split(pieces: Sequence[W], parts: Sequence[Part]) -> list[W]:
+    """Views of the stacked parts. The pieces are consecutive runs of a matrix's rows, each of whole parts."""
+    views, heights = [], (len(part.rows) for part in parts)
+    for piece in pieces:
+        start = 0
+        while start < piece.rows:
+            views.append(_rows_of(piece, start, start := start + next(heights)))
+    return views
 
 
-def copy_stored(source: Source, target: Quantised) -> list[Copy]:
-    device = target.values.device
+def _rows_of(weight: W, start: int, stop: int) -> W:
+    stacked = {name: tensor[start:stop] for name, tensor in weight.stacked().items()}
+    if isinstance(weight, Quantised):
+        stacked["scales"] = weight.scales[start // weight.block[0] : -(-stop // weight.block[0])]
+    return replace(weight, rows=stop - start, **stacked)  # type: ignore[arg-type]
+
+
+def fill_through(device: torch.device, whole: W, pieces: Sequence[W], fill: Callable[[W], object]) -> None:
+    """Pieces get the values that `fill` would give a matrix that is whole on the device."""
+    if pieces[0] is whole:
+        fill(whole)
+        return
+    made = {name: torch.empty_like(tensor, device=device) for name, tensor in whole.stacked().items()}
+    fill(replace(whole, **made))  # type: ignore[arg-type]
+    for name, tensor in made.items():
+        targets = [piece.stacked()[name] for piece in pieces]
+        for target, rows in zip(targets, tensor.split([len(target) for target in targets]), strict=True):
+            target.copy_(rows)
+
+
+def copy_stored(source: Source, target: Quantised, device: torch.device) -> list[Copy]:
+    """Like the other fillers, it converts on the device, even for a target in host memory."""
 
     def place_values(values: Tensor) -> None:
         target.values.copy_(_part_values(source, values.to(device)))
@@ -64,15 +85,15 @@ def copy_stored(source: Source, target: Quantised) -> list[Copy]:
     ]
 
 
-def copy_expanded(source: Source, target: Tensor) -> Copy:
+def copy_expanded(source: Source, target: Tensor, device: torch.device) -> Copy:
     """For a part of a matrix that has to be plain."""
     format, block = source.rule.format, common_block(source.rule.format, [source.part])
 
     def place(values: Tensor) -> None:
-        scales = _part_scales(source, _read(source.scales), block, target.device)
+        scales = _part_scales(source, _read(source.scales), block, device)
         rows, columns = target.shape
         row_scales = scales.new_full((rows,), _row_scale(source), dtype=torch.float32) if source.matrix_scale else None
-        values = _part_values(source, values.to(target.device))
+        values = _part_values(source, values.to(device))
         weight = Quantised(values, rows, columns, format, scales, block, row_scales=row_scales)
         for chunk in _chunks(rows, columns):
             target[chunk] = weight.expand(target.dtype, chunk)
@@ -80,7 +101,7 @@ def copy_expanded(source: Source, target: Tensor) -> Copy:
     return Copy(source.values, source.slices(), place, target.nbytes)
 
 
-def copy_quantising(stored: Stored, part: Part, target: Quantised) -> Copy:
+def copy_quantising(stored: Stored, part: Part, target: Quantised, device: torch.device) -> Copy:
     """Quantise by the blocks of the whole matrix, so that the values do not depend on how it is split."""
     rows, columns = (
         _whole_blocks(span, size) for span, size in zip((part.rows, part.columns), part.shape, strict=True)
@@ -88,7 +109,7 @@ def copy_quantising(stored: Stored, part: Part, target: Quantised) -> Copy:
     within = part._replace(rows=_shifted(part.rows, rows.start), columns=_shifted(part.columns, columns.start))
 
     def place(matrix: Tensor) -> None:
-        chunks = [float8.quantise(matrix[chunk].to(target.values.device)) for chunk in _chunks(*matrix.shape)]
+        chunks = [float8.quantise(matrix[chunk].to(device)) for chunk in _chunks(*matrix.shape)]
         values, scales = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))
         target.values.copy_(values[within.slices()])
         target.scales.copy_(recut_scales(scales, float8.Float8.largest_block, within, target.block))

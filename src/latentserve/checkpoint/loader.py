@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from latentserve.checkpoint import fillers
 from latentserve.checkpoint.blocks import Part, common_block, count_blocks, cuts_below
+from latentserve.checkpoint.fillers import W
 from latentserve.checkpoint.formats import Format
 from latentserve.checkpoint.scheme import Rule, Scheme
 from latentserve.checkpoint.shards import Stored
@@ -17,6 +20,9 @@ from latentserve.errors import ConfigError
 from latentserve.ops.weight import Quantised, Weight
 
 Init = Callable[[Tensor, torch.Generator], object]  # fills a dummy tensor
+# Finds memory for a matrix, which it gets on the meta device. Returns the matrix as kernels read it, and the pieces to
+# fill: consecutive runs of its rows, on the device or in host memory.
+Housing = Callable[[Any], tuple[Any, list[Any]]]
 _PLAIN_DTYPES = ("BF16", "F16", "F32")
 _INTEGER_DTYPES = ("I32", "I64")
 _REMEDY = "Check that config.json belongs to these weights, or download them again."
@@ -45,7 +51,7 @@ class Loader:
         self._headers = headers
         self._unclaimed = set(headers or ())
         self._copies: list[Copy] = []
-        self._inits: list[tuple[Tensor, Init]] = []
+        self._inits: list[Callable[[torch.Generator], object]] = []
 
     def has(self, name: str) -> bool:
         return self._headers is not None and name in self._headers
@@ -64,7 +70,9 @@ class Loader:
             return True
         return format.activations != "static" and not cuts_below(format, [first, second], 32)
 
-    def matrix(self, parts: Sequence[Part], *, gain: float = 1.0, quantisable: bool = True) -> Weight:
+    def matrix(
+        self, parts: Sequence[Part], *, gain: float = 1.0, quantisable: bool = True, housing: Housing | None = None
+    ) -> Weight:
         """The parts, stacked by rows. Dummy values have the deviation `gain / sqrt(fan in)`.
 
         The matrix is plain if it is not `quantisable` or its parts differ in format: quantised parts are then expanded.
@@ -74,15 +82,18 @@ class Loader:
         self.requested |= {f"{part.module}.weight": (part.shape, self.dtype, normal(deviation)) for part in parts}
         format, *others = {self._format(part) for part in parts}
         if quantisable and format is not None and not others:
-            return self._quantised(parts, shape, format, deviation)
-        values = self._allocate(shape, self.dtype, normal(deviation))
-        if self._headers is not None:
-            for part, target in zip(parts, values.split([len(part.rows) for part in parts]), strict=True):
-                if source := self._claim_quantised(part):
-                    self._copies.append(fillers.copy_expanded(source, target))
-                else:
-                    self._copies += plain_copies(self._claim_plain(part), part.slices(), target)
-        return Weight(values, *shape)
+            return self._quantised(parts, shape, format, deviation, housing)
+        whole = Weight(self._allocate(shape, self.dtype, housed=housing is not None), *shape)
+        weight, pieces = housing(whole) if housing else (whole, [whole])
+        if self._headers is None:
+            self._draw_later(whole, pieces, lambda target, generator: normal(deviation)(target.values, generator))
+            return weight
+        for part, target in zip(parts, fillers.split(pieces, parts), strict=True):
+            if source := self._claim_quantised(part):
+                self._copies.append(fillers.copy_expanded(source, target.values, self.device))
+            else:
+                self._copies += plain_copies(self._claim_plain(part), part.slices(), target.values)
+        return weight
 
     def scales(self, names: Sequence[str], factor: float) -> Tensor:
         """The single scales of these names, times the factor: [len(names)] float32."""
@@ -152,16 +163,24 @@ class Loader:
         if self._headers is not None:
             stream(self._copies)
         generator = torch.Generator(self.device).manual_seed(seed)
-        for tensor, init in self._inits:
-            init(tensor, generator)
+        for init in self._inits:
+            init(generator)
         fill_tables(self.tables, seed)  # last, so that reading the weights does not push them out of memory
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, init: Init | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+    def _allocate(
+        self, shape: tuple[int, ...], dtype: torch.dtype, init: Init | None = None, housed: bool = False
+    ) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="meta" if housed else self.device)
         self.bytes += tensor.nbytes
         if self._headers is None and init:
-            self._inits.append((tensor, init))
+            self._inits.append(partial(init, tensor))
         return tensor
+
+    def _draw_later(self, whole: W, pieces: list[W], draw: Callable[[W, torch.Generator], object]) -> None:
+        device = self.device
+        self._inits.append(
+            lambda generator: fillers.fill_through(device, whole, pieces, lambda to: draw(to, generator))
+        )
 
     def _rule(self, part: Part) -> Rule | None:
         if self._headers is None or self.scheme.on_load:
@@ -172,23 +191,29 @@ class Loader:
         rule = self._rule(part)
         return None if rule is None else rule.format
 
-    def _quantised(self, parts: Sequence[Part], shape: tuple[int, int], format: Format, deviation: float) -> Quantised:
+    def _quantised(
+        self, parts: Sequence[Part], shape: tuple[int, int], format: Format, deviation: float, housing: Housing | None
+    ) -> Quantised:
         block = common_block(format, parts)
         sources = [source for part in parts if (source := self._claim_quantised(part))]
-        values = self._allocate((shape[0], shape[1] // format.packing), format.dtype)
+        stacked = partial(self._allocate, housed=housing is not None)
+        values = stacked((shape[0], shape[1] // format.packing), format.dtype)
         scale_dtype = format.scale_dtype({source.scales.dtype for source in sources})
-        scales = self._allocate(count_blocks(shape, block), scale_dtype)
+        scales = stacked(count_blocks(shape, block), scale_dtype)
         input_scale = self._allocate((1,), torch.float32) if format.activations == "static" else None
-        row_scales = self._allocate(shape[:1], torch.float32) if format.row_scale_factor else None
-        weight = Quantised(values, *shape, format, scales, block, input_scale, row_scales)
+        row_scales = stacked(shape[:1], torch.float32) if format.row_scale_factor else None
+        whole = Quantised(values, *shape, format, scales, block, input_scale, row_scales)
+        weight, pieces = housing(whole) if housing else (whole, [whole])
         if self._headers is None:
-            self._inits.append((values, lambda _, generator: fillers.fill_dummy(weight, format, deviation, generator)))
+            self._draw_later(
+                whole, pieces, lambda target, generator: fillers.fill_dummy(target, format, deviation, generator)
+            )
         elif self.scheme.on_load:
-            for part, target in zip(parts, fillers.split(weight, parts), strict=True):
-                self._copies.append(fillers.copy_quantising(self._claim_plain(part), part, target))
+            for part, target in zip(parts, fillers.split(pieces, parts), strict=True):
+                self._copies.append(fillers.copy_quantising(self._claim_plain(part), part, target, self.device))
         else:
-            for source, target in zip(sources, fillers.split(weight, parts), strict=True):
-                self._copies += fillers.copy_stored(source, target)
+            for source, target in zip(sources, fillers.split(pieces, parts), strict=True):
+                self._copies += fillers.copy_stored(source, target, self.device)
             if input_scale is not None:  # the parts share one quantised input, so the largest scale serves, as in vLLM
                 stored = [source.input_scale for source in sources if source.input_scale]
                 self._copies += fillers.copy_largest_scale(stored, input_scale)

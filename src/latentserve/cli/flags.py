@@ -58,6 +58,13 @@ def length(text: str) -> int | None:
     return None if text in ("auto", "-1") else integer(text)
 
 
+def number_or_word(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
 def json_value(text: str) -> Any:
     try:
         return json.loads(text)
@@ -80,6 +87,8 @@ def _how_to_parse(name: str, hint: Any) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if kind is int:
         return {"type": length if name == "max_model_len" else integer, "metavar": "N"}
+    if kinds == [float, str]:
+        return {"type": number_or_word, "metavar": "X"}
     if kind in (str, float):
         return {"type": kind, "metavar": "X" if kind is float else "TEXT"}
     return {"type": json_value, "metavar": "JSON"}

@@ -43,6 +43,7 @@ class EngineCore:
         self.replicas = [Replica(executor, self._masks, options) for executor in executors]
         self._exchanges_tokens = Layout.of(options).exchanges_tokens
         self._counts_experts = options.enable_expert_metrics
+        self._offloads_experts = bool(options.cpu_offload_gb)
 
     @property
     def has_work(self) -> bool:
@@ -80,6 +81,8 @@ class EngineCore:
         parts = [replica.scheduler.stats() for replica in self.replicas]
         for part, replica in zip(parts, self.replicas, strict=True):
             part.expert_tokens = replica.executor.expert_tokens() if self._counts_experts else None
+            if self._offloads_experts:
+                part.expert_cache_queries, part.expert_cache_hits = replica.executor.expert_cache_totals()
         total = EngineStats.total(parts)
         total.waiting += len(self._grammars.compiling)
         return total

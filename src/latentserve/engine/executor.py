@@ -31,6 +31,9 @@ class Executor(Protocol):
 
     def expert_tokens(self) -> dict[int, list[int]] | None: ...
 
+    def expert_cache_totals(self) -> tuple[int, int]:
+        """The experts that steps have needed, and how many were on the GPU. It does not wait, so it may lag."""
+
     def check(self) -> None:
         """Raises if a rank is lost."""
 
@@ -60,6 +63,10 @@ class LocalExecutor:
     def expert_tokens(self) -> dict[int, list[int]] | None:
         counters = self._started.expert_counters
         return {int(re.findall(r"\d+", name)[0]): counter.tolist() for name, counter in counters.items()} or None
+
+    def expert_cache_totals(self) -> tuple[int, int]:
+        totals = [pool.totals() for pool in self._started.expert_pools]
+        return sum(queries for queries, _ in totals), sum(hits for _, hits in totals)
 
     def check(self) -> None:
         """There is no other process to lose."""

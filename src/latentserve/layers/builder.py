@@ -1,7 +1,7 @@
 """What a block is, and what it is built from: its weights, by name, and a place to declare its storage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
@@ -11,9 +11,11 @@ from torch import Tensor
 from latentserve.cache.storage import Storage
 from latentserve.cache.tensors import Cache
 from latentserve.checkpoint.loader import Init, Loader, Part, constant
+from latentserve.layers.expert_pool import PooledLayer
 from latentserve.ops.batch import Batch
 from latentserve.ops.depth.reference import DepthConnection
 from latentserve.ops.mhc.reference import StreamMixer
+from latentserve.ops.moe.reference import Experts
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 from latentserve.parallel.experts import ExpertRanks
@@ -55,8 +57,10 @@ class Builder:
     stage: Stage = field(default_factory=Stage)
     expert_ranks: ExpertRanks | None = None  # if given, each rank owns whole experts (expert parallelism)
     count_expert_tokens: bool = False
+    pooled: Mapping[str, PooledLayer] = field(default_factory=dict)  # the layers with experts in host memory, by prefix
     storages: list[Storage] = field(default_factory=list)
     moe_layers: list[str] = field(default_factory=list)  # their prefixes
+    stacked_experts: dict[str, Experts] = field(default_factory=dict)  # by the layer's prefix
     expert_counters: dict[str, Tensor] = field(default_factory=dict)  # by the layer's prefix
     preludes: list[Callable[[Batch, Cache], None]] = field(default_factory=list)  # they run before a step's first layer
     prefix: str = ""
@@ -107,6 +111,15 @@ class Builder:
     def output(self, name: str, rows: int, columns: int) -> Weight:
         """A block's last projection. Its input is split, so it gives a partial sum."""
         return self.loader.matrix([self.part(name, rows, columns, "columns")], gain=RESIDUAL_GAIN)
+
+    def experts(self, parts: Sequence[tuple[Part, Part, Part]], shared: int) -> Experts:
+        """This layer's experts, from the gate, up and down of each. The last `shared` ones serve every token."""
+        pooled = self.pooled.get(self.prefix)
+        housing = pooled.house if pooled else None
+        gate_up = self.loader.matrix([part for gate, up, _ in parts for part in (gate, up)], housing=housing)
+        down = self.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN, housing=housing)
+        self.stacked_experts[self.prefix] = experts = Experts(gate_up, down, shared=shared, fetch=pooled)
+        return experts
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight", (size,), constant(1), self.dtype), eps)

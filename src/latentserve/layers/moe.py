@@ -13,7 +13,7 @@ from latentserve.layers.mlp import MLP, USUAL_NAMES, ProjectionNames
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import Limit, linear
-from latentserve.ops.moe.reference import Experts, Routing, route, run_experts
+from latentserve.ops.moe.reference import Routing, route, run_experts
 from latentserve.ops.norm.reference import Norm, rms_norm
 
 
@@ -79,9 +79,8 @@ class MoE(Block):
         elif shared:
             size = config.shared * config.intermediate_size
             self.shared = MLP(within, config.hidden, size, None, config.shared_names, config.limit)
-        gate_up = builder.loader.matrix([part for gate, up, _ in parts for part in (gate, up)])
-        down = builder.loader.matrix([down for _, _, down in parts], gain=RESIDUAL_GAIN)
-        self.experts = Experts(gate_up, down, config.limit, shared=self.joined, ranks=config.routed // len(owned))
+        experts = builder.experts(parts, self.joined)
+        self.experts = experts._replace(limit=config.limit, ranks=config.routed // len(owned))
 
         builder.moe_layers.append(builder.prefix)
         self.counter = None

@@ -1,11 +1,14 @@
 """A model as the options name it, from which decoders are built."""
 
+from collections.abc import Sequence
+
 import torch
 
 from latentserve.checkpoint.files import find_folder, tokenizer_folder, with_weights
 from latentserve.checkpoint.loader import Loader
 from latentserve.checkpoint.shards import read_headers
 from latentserve.layers.builder import Builder
+from latentserve.layers.expert_pool import ExpertPool
 from latentserve.models.decoder import Decoder
 from latentserve.models.quantisation_dialects import read_scheme
 from latentserve.models.registry import read_architecture, read_config, text_tensors
@@ -30,12 +33,15 @@ class ModelSource:
             headers = text_tensors(read_headers(self.folder))
             self._headers = {self.architecture.rename(name): stored for name, stored in headers.items()}
 
-    def build(self, device: torch.device, dtype: torch.dtype, place: Place = ALONE) -> tuple[Decoder, Builder]:
+    def build(
+        self, device: torch.device, dtype: torch.dtype, place: Place = ALONE, pools: Sequence[ExpertPool] = ()
+    ) -> tuple[Decoder, Builder]:
         """A decoder whose weights are checked and allocated. `builder.loader.fill` then reads or randomises them."""
         loader = Loader(self._headers, device, dtype, self.scheme)
         cache_dtype = _CACHE_DTYPES.get(self.options.kv_cache_dtype, dtype)
+        pooled = {name: layer for pool in pools for name, layer in zip(pool.plan.layers, pool.layers, strict=True)}
         builder = Builder(
-            loader, cache_dtype, place.tensor, place.stage, place.experts, self.options.enable_expert_metrics
+            loader, cache_dtype, place.tensor, place.stage, place.experts, self.options.enable_expert_metrics, pooled
         )
         speculation = self.options.speculation
         decoder = Decoder(self.architecture, builder, drafts=speculation is not None and speculation.in_checkpoint)

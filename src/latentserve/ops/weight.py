@@ -26,7 +26,11 @@ class Weight:
     @property
     def nbytes(self) -> int:
         """What a GEMM reads of it."""
-        return self.values.nbytes
+        return sum(tensor.nbytes for tensor in self.stacked().values())
+
+    def stacked(self) -> dict[str, Tensor]:
+        """The fields whose first dimension follows the rows."""
+        return {"values": self.values}
 
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """The values that these rows stand for."""
@@ -72,9 +76,9 @@ class Quantised(Weight):
     input_scale: Tensor | None = None  # [1] float32, for static activations
     row_scales: Tensor | None = None  # [rows] float32. A tile loader leaves them to its caller.
 
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.values, self.scales, self.row_scales) if each is not None)
+    def stacked(self) -> dict[str, Tensor]:
+        of_rows = {} if self.row_scales is None else {"row_scales": self.row_scales}
+        return {"values": self.values, "scales": self.scales} | of_rows
 
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         scale_rows = torch.arange(*rows.indices(len(self.values)), device=self.values.device) // self.block[0]

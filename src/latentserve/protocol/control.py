@@ -46,11 +46,17 @@ class EngineStats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    expert_cache_queries: int = 0  # the routed experts that steps needed, where some are in host memory
+    expert_cache_hits: int = 0
     expert_tokens: dict[int, list[int]] | None = None  # by layer, then expert; only with `enable_expert_metrics`
 
     @property
     def prefix_hit_rate(self) -> float:
         return self.prefix_hit_tokens / max(self.prefix_queried_tokens, 1)
+
+    @property
+    def expert_cache_hit_rate(self) -> float:
+        return self.expert_cache_hits / self.expert_cache_queries if self.expert_cache_queries else 1.0
 
     @classmethod
     def total(cls, replicas: list["EngineStats"]) -> "EngineStats":

@@ -5,7 +5,6 @@ which is quick; a second stream moves the buffers over the bus meanwhile.
 """
 
 import os
-import weakref
 from dataclasses import replace
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from latentserve.cache.tensors import Cache
 from latentserve.errors import ConfigError
 from latentserve.ops.kv.units import Units, move_units
 from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.runtime.pinned import host_bytes, pin
 from latentserve.protocol.step import Capacity, Moves, Offload
 
 BUFFER_BYTES = 64 << 20  # crosses the bus in about the time of a decode step
@@ -104,10 +104,8 @@ class HostMemory:
     def _kind(self, tensors: list[Tensor], places: int, per_buffer: int) -> _Kind | None:
         if not tensors or not places:
             return None
-        host = torch.empty(places, sum(tensor.shape[1] for tensor in tensors), dtype=torch.uint8)
-        if self._device.type == "cuda":
-            _pin(host)
-            weakref.finalize(self, _unpin, host).atexit = False
+        host = host_bytes(places * sum(tensor.shape[1] for tensor in tensors)).view(places, -1)
+        pin([host], self, self._device, "kv_offloading_size")
         return _Kind(Units.of(tensors), host, per_buffer)
 
     def _split(self, moves: Moves) -> list[tuple[_Kind, list[tuple[int, int]]]]:
@@ -134,18 +132,3 @@ class HostMemory:
                 target, source = (transfer.kind.host[place], row) if to_host else (row, transfer.kind.host[place])
                 target.copy_(source, non_blocking=True)
             transfer.copied.record()
-
-
-def _pin(host: Tensor) -> None:
-    """Not `pin_memory`, whose allocator rounds up to a power of two and never gives memory back."""
-    runtime = torch.cuda.cudart()
-    if (error := runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) != runtime.cudaError.success:
-        raise ConfigError(
-            f"{host.nbytes / 2**30:.1f} GiB of host memory could not be pinned "
-            f"({runtime.cudaGetErrorString(error)}). Lower kv_offloading_size."
-        )
-
-
-def _unpin(host: Tensor) -> None:
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())

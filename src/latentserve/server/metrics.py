@@ -47,6 +47,12 @@ _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not."),
     "generation_tokens": ("generation_tokens", "Output tokens."),
 }
+# Only with `cpu_offload_gb`. Each is named as in `EngineStats`.
+_EXPERT_CACHE = (
+    (CounterMetricFamily, "expert_cache_queries", "Routed experts that steps needed, each once a step and layer."),
+    (CounterMetricFamily, "expert_cache_hits", "Those that were on the GPU."),
+    (GaugeMetricFamily, "expert_cache_hit_rate", "Hits over queries since the start."),
+)
 
 
 class Metrics(Collector, Observer):
@@ -57,6 +63,7 @@ class Metrics(Collector, Observer):
         self._stats = stats
         self._labels = (model_name, "0")
         self._prompt_tokens = self._generation_tokens = 0
+        self._offloads_experts = False
         histogram = self._histogram
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _FIRST_SECONDS)
         self._inter_token = histogram("inter_token_latency_seconds", "Between a sequence's steps.", _TOKEN_SECONDS)
@@ -79,6 +86,7 @@ class Metrics(Collector, Observer):
 
     def describe_cache(self, info: EngineInfo, options: EngineOptions) -> None:
         """Routers multiply the first two labels for the cache's size in tokens."""
+        self._offloads_experts = bool(options.cpu_offload_gb)
         labels = {
             "block_size": info.page_size,
             "num_gpu_blocks": info.cache_tokens // info.page_size,
@@ -125,6 +133,10 @@ class Metrics(Collector, Observer):
                 family = kind(f"vllm:{name}", description, labels=_LABELS)
                 family.add_metric(self._labels, own[field] if field in own else getattr(stats, field))
                 yield family
+        for kind, name, description in _EXPERT_CACHE if self._offloads_experts else ():
+            family = kind(f"latentserve:{name}", description, labels=_LABELS)
+            family.add_metric(self._labels, getattr(stats, name))
+            yield family
         if stats.expert_tokens is not None:
             labels = (*_LABELS, "layer", "expert")
             family = CounterMetricFamily("latentserve:expert_tokens", "Tokens routed to each expert.", labels=labels)

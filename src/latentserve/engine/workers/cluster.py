@@ -123,6 +123,8 @@ class ReplicaExecutor:
             cache_bytes_per_token=sum(share.cache_bytes_per_token for share in shares),
         )
         self.spec = replace(ranks[0], info=info)
+        self._cache_totals: tuple[int, int] = 0, 0
+        self._asked: list[Future[Any]] = []
 
     def forward(self, plan: Plan) -> None:
         """Ranks with nothing to sample end their step at once: earlier stages, and all if the plan has no work."""
@@ -140,6 +142,14 @@ class ReplicaExecutor:
         reply = self._ranks.call(self._last[0], name, *args, returns=StepResult)
         self._ranks.send(self._last[1:], Call.of(name, *args))
         return PendingReply(self._ranks, reply)
+
+    def expert_cache_totals(self) -> tuple[int, int]:
+        """The answers to an earlier question: a rank replies only after the steps that it was sent before."""
+        if all(reply.done() for reply in self._asked):
+            totals = [reply.result() for reply in self._asked]
+            self._cache_totals = sum(queries for queries, _ in totals), sum(hits for _, hits in totals)
+            self._asked = [self._ranks.call(rank, "expert_cache_totals") for rank in self._earlier + self._last]
+        return self._cache_totals
 
     def expert_tokens(self) -> dict[int, list[int]] | None:
         """Tokens are counted where they are routed, so each stage's first shard knows of all."""

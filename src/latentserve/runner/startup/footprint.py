@@ -12,8 +12,13 @@ from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout, layouts_of
 from latentserve.parallel.place import find_place
+from latentserve.runner.startup.memory import GPU_TOKEN_BUDGET
 
 _MOST_SUGGESTIONS = 6
+# Start-up measures a step's peak. These stand in for that measurement.
+_HIDDEN_COPIES = 16  # of each token's hidden state, most of them the outputs of its experts
+_EXCHANGE_COPIES = 3  # of every replica's tokens: as they arrive, as results, and as they return
+_LOGIT_COPIES = 4  # of each sequence's logits, in the sampler's stages
 
 
 def sketch_stages(source: ModelSource, layout: Layout, dtype: torch.dtype) -> list[Assembly]:
@@ -24,6 +29,15 @@ def sketch_stages(source: ModelSource, layout: Layout, dtype: torch.dtype) -> li
     if layout.expert and not any(stage.builder.moe_layers for stage in stages):
         raise ConfigError("The model has no experts for enable_expert_parallel to deal out.")
     return stages
+
+
+def working_bytes(source: ModelSource, layout: Layout, dtype: torch.dtype) -> int:
+    """The peak of the layers or of the sampler, and the sampler's token counts, which are as large as the logits."""
+    options, sizes = source.options, source.architecture.sizes
+    hidden = (options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * sizes.hidden * dtype.itemsize
+    logits = options.max_num_seqs * sizes.vocab * 4
+    copies = _HIDDEN_COPIES + _EXCHANGE_COPIES * layout.data * layout.exchanges_tokens
+    return max(copies * hidden, _LOGIT_COPIES * logits) + logits
 
 
 def check_layout(options: EngineOptions, layout: Layout) -> Path:

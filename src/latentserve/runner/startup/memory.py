@@ -17,9 +17,14 @@ from latentserve.runner.offload import staging_bytes
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 8192, 512
 CPU_CACHE_BYTES = 4 * GIB
 SLOT_SHARE, SNAPSHOT_SHARE = 0.4, 0.25  # of the cache's memory, at most
 _SEE_PLAN = "`latentserve plan MODEL --gpus N --gpu-memory GB` shows the layouts that fit."
+
+
+class DoesNotFitError(ConfigError):
+    """For lack of the device's memory."""
 
 
 def usable_bytes(device: torch.device, utilization: float, ranks: int = 1) -> int:
@@ -39,7 +44,7 @@ def unmeasured_bytes(layout: CacheLayout, options: EngineOptions) -> int:
 def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> None:
     if weight_bytes > usable:
         remedy = "Raise gpu_memory_utilization, free the GPU" if device.type == "cuda" else "Use dtype='bfloat16'"
-        raise ConfigError(
+        raise DoesNotFitError(
             f"The model does not fit: its weights take {weight_bytes / GIB:.1f} GiB, and "
             f"{max(usable, 0) / GIB:.1f} GiB of {device.type} memory can be used. "
             f"{remedy}, choose a smaller or quantised model, or use more GPUs. {_SEE_PLAN}"
@@ -49,7 +54,7 @@ def check_weights_fit(weight_bytes: int, usable: int, device: torch.device) -> N
 def stated_bytes(options: EngineOptions, free: int) -> int | None:
     """The size that the options give the cache, if they do."""
     if (stated := options.kv_cache_memory_bytes) and stated > free:
-        raise ConfigError(
+        raise DoesNotFitError(
             f"kv_cache_memory_bytes is {stated / GIB:.1f} GiB, but only {max(free, 0) / GIB:.1f} GiB is free. Lower it."
         )
     return stated
@@ -71,7 +76,7 @@ def plan_capacity(layout: CacheLayout, cache_bytes: int, max_length: int, option
     else:
         pages = options.num_gpu_blocks_override or slots * -(-max_length // layout.page_size)
     if pages < 1 or room < 0:
-        raise ConfigError(
+        raise DoesNotFitError(
             "The model does not fit: its weights and a step's activations leave no memory for the cache. "
             f"Raise {_size_option(options)}, or lower max_num_batched_tokens, max_num_seqs or snapshot_memory_gb. "
             + _SEE_PLAN
@@ -93,7 +98,7 @@ def fit_length(max_length: int, capacity: Capacity, options: EngineOptions) -> i
     if room >= max_length:
         return max_length
     if options.max_model_len and not options.num_gpu_blocks_override:
-        raise ConfigError(
+        raise DoesNotFitError(
             f"max_model_len is {max_length}, but the cache has room for only {room} tokens. "
             f"Lower max_model_len, raise {_size_option(options)}, or use kv_cache_dtype='fp8'."
         )

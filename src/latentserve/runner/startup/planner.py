@@ -6,63 +6,68 @@ from dataclasses import dataclass
 import torch
 
 from latentserve.errors import ConfigError
+from latentserve.layers.moe import MoE
 from latentserve.models.assembly import Assembly
 from latentserve.models.source import ModelSource
+from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.runner.startup import memory
-from latentserve.runner.startup.footprint import sketch_stages
-from latentserve.runner.startup.start import GPU_TOKEN_BUDGET, choose_length
+from latentserve.runner.startup import expert_split, memory
+from latentserve.runner.startup.footprint import sketch_stages, working_bytes
+from latentserve.runner.startup.start import choose_length
 
-# Start-up measures a step's peak. These stand in for that measurement.
-_HIDDEN_COPIES = 16  # of each token's hidden state, most of them the outputs of its experts
-_EXCHANGE_COPIES = 3  # of every replica's tokens: as they arrive, as results, and as they return
-_LOGIT_COPIES = 4  # of each sequence's logits, in the sampler's stages
 _RUNTIME_BYTES = 3 * memory.GIB // 2  # CUDA's context and NCCL's buffers, and the margin that start-up leaves free
 
 
 @dataclass(frozen=True)
 class Forecast:
-    weight_bytes: int  # on the fullest rank
+    weight_bytes: int  # on the fullest rank's GPU, with any staging
     cache_tokens: int  # of each replica, and so of each of its ranks; 0 if the model does not fit
     exchanged_bytes: int  # sent by all ranks together, for each generated token
+    host_bytes: int  # of experts in host memory, for the rank that has most
+    missed_bytes: float  # that a token waits for under even routing. Shards fetch side by side, and stages in turn.
+    fitting_offload: float | None  # the `cpu_offload_gb` that `auto` would choose, if any makes room
 
 
 def forecast(source: ModelSource, layout: Layout, gpu_bytes: int, dtype: torch.dtype) -> Forecast:
     """Raises a `ConfigError` if the layout does not divide the model."""
-    stages = sketch_stages(source, layout, dtype)
-    tokens = _cache_tokens(source, layout, stages, gpu_bytes, dtype)
-    return Forecast(max(stage.weight_bytes for stage in stages), tokens, _exchanged(source, layout, stages, dtype))
-
-
-def _cache_tokens(
-    source: ModelSource, layout: Layout, stages: list[Assembly], gpu_bytes: int, dtype: torch.dtype
-) -> int:
-    options, sizes = source.options, source.architecture.sizes
-    max_length = choose_length(options, sizes.max_length)
-    working = working_bytes(source, layout, dtype) + memory.unmeasured_bytes(stages[0].cache, options)
+    options, stages = source.options, sketch_stages(source, layout, dtype)
+    max_length, working = (
+        choose_length(options, source.architecture.sizes.max_length),
+        working_bytes(source, layout, dtype),
+    )
     share = 1 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
-    room = min(int(gpu_bytes * share), gpu_bytes - _RUNTIME_BYTES) - working
-    each = []
+    usable = min(int(gpu_bytes * share), gpu_bytes - _RUNTIME_BYTES)
+    rooms = [(stage, expert_split.weights_room(stage, options, usable, working, max_length)) for stage in stages]
+    splits = [expert_split.choose_split(stage, options, room) for stage, room in rooms]
+    fitting = [split.option for stage, room in rooms if (split := expert_split.fitting_split(stage, room))]
+    weights = [stage.weight_bytes - split.saved_bytes for stage, split in zip(stages, splits, strict=True)]
+    free = [usable - working - memory.unmeasured_bytes(stages[0].cache, options) - each for each in weights]
+    return Forecast(
+        weight_bytes=max(weights),
+        cache_tokens=_cache_tokens(options, stages, free, max_length),
+        exchanged_bytes=_exchanged(source, layout, stages, dtype),
+        host_bytes=max(split.host_bytes for split in splits),
+        missed_bytes=sum(map(_missed_bytes, stages, splits)),
+        fitting_offload=max(fitting) if len(fitting) == len(stages) else None,
+    )
+
+
+def _cache_tokens(options: EngineOptions, stages: list[Assembly], free: list[int], max_length: int) -> int:
     try:
-        for stage in stages:
-            free = room - stage.weight_bytes
-            each.append(
-                memory.plan_capacity(stage.cache, memory.stated_bytes(options, free) or free, max_length, options)
-            )
+        capacities = [
+            memory.plan_capacity(stage.cache, memory.stated_bytes(options, each) or each, max_length, options)
+            for stage, each in zip(stages, free, strict=True)
+        ]
     except ConfigError:
         return 0
-    capacity = memory.common_capacity(each)
+    capacity = memory.common_capacity(capacities)
     tokens = capacity.pages * capacity.page_size
     return tokens if tokens >= (options.max_model_len or 0) else 0
 
 
-def working_bytes(source: ModelSource, layout: Layout, dtype: torch.dtype) -> int:
-    """The peak of the layers or of the sampler, and the sampler's token counts, which are as large as the logits."""
-    options, sizes = source.options, source.architecture.sizes
-    hidden = (options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * sizes.hidden * dtype.itemsize
-    logits = options.max_num_seqs * sizes.vocab * 4
-    copies = _HIDDEN_COPIES + _EXCHANGE_COPIES * layout.data * layout.exchanges_tokens
-    return max(copies * hidden, _LOGIT_COPIES * logits) + logits
+def _missed_bytes(stage: Assembly, split: expert_split.Split) -> float:
+    configs = (block.config for block in stage.decoder.blocks if isinstance(block, MoE))
+    return split.host_bytes * max((config.routing.top_k / config.routed for config in configs), default=0)
 
 
 def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtype: torch.dtype) -> int:

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import ConfigError
+from latentserve.layers.expert_pool import ExpertPool
 from latentserve.models.assembly import META, assemble
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
+from latentserve.parallel.layout import Layout
 from latentserve.parallel.place import ALONE, Place
 from latentserve.protocol.control import EngineInfo
 from latentserve.protocol.step import Capacity
 from latentserve.runner.offload import add_host_tier
 from latentserve.runner.runner import Runner
-from latentserve.runner.startup import memory, warmup
+from latentserve.runner.startup import expert_split, memory, warmup
 from latentserve.runner.startup.device import choose_device, fill_while_compiling
+from latentserve.runner.startup.footprint import working_bytes
 
 log = logging.getLogger(__name__)
-
-GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 8192, 512
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Started:
     info: EngineInfo
     token_budget: int
     expert_counters: dict[str, Tensor]
+    expert_pools: list[ExpertPool]
 
 
 def choose_length(options: EngineOptions, trained: int) -> int:
@@ -44,14 +46,20 @@ def choose_length(options: EngineOptions, trained: int) -> int:
 
 def start_runner(options: EngineOptions, place: Place = ALONE) -> Started:
     """With several ranks, all take the same steps here, collectives included."""
+    startup = _Startup(options, place)
     try:
-        return _Startup(options, place).run()
+        return startup.run()
+    except memory.DoesNotFitError as error:
+        problem = str(error)
     except torch.OutOfMemoryError:
-        raise ConfigError(
+        problem = (
             "The model does not fit: the GPU ran out of memory while starting. Free the GPU, or lower "
             "gpu_memory_utilization, max_num_batched_tokens, max_num_seqs, kv_cache_memory_bytes or "
             "num_gpu_blocks_override."
-        ) from None
+        )
+    advice = startup.advice
+    del startup  # or the error's traceback would keep the weights
+    raise ConfigError(problem + advice)
 
 
 class _Startup:
@@ -60,12 +68,15 @@ class _Startup:
         self.device, self.dtype, self.kernels = choose_device(options)
         self.source = source = ModelSource(options)
         self.max_length = choose_length(options, source.architecture.sizes.max_length)
-        default_budget = GPU_TOKEN_BUDGET if self.device.type == "cuda" else CPU_TOKEN_BUDGET
+        default_budget = memory.GPU_TOKEN_BUDGET if self.device.type == "cuda" else memory.CPU_TOKEN_BUDGET
         self.token_budget = options.max_num_batched_tokens or default_budget
-        memory.check_weights_fit(assemble(source, META, self.dtype, place).weight_bytes, self._usable(), self.device)
-        self.model = assemble(source, self.device, self.dtype, place)
+        self.sketch = assemble(source, META, self.dtype, place)
+        self.split, self.advice = self._split_experts()
 
     def run(self) -> Started:
+        memory.check_weights_fit(self.sketch.weight_bytes - self.split.saved_bytes, self._usable(), self.device)
+        expert_split.check_host_fits(self.split, self.options)
+        self.model = assemble(self.source, self.device, self.dtype, self.place, self.split.pools)
         cache_bytes = self._load_on_gpu() if self.device.type == "cuda" else self._load_on_cpu()
         capacity = self._capacity(memory.stated_bytes(self.options, self._usable(utilization=1)) or cache_bytes)
         if self.options.kv_offloading_size:
@@ -78,7 +89,24 @@ class _Startup:
         counters = self.model.builder.expert_counters
         for counter in counters.values():
             counter.zero_()
-        return Started(runner, self._describe(runner), self.token_budget, counters)
+        for pool in self.model.pools:
+            pool.forget()
+        return Started(runner, self._describe(runner), self.token_budget, counters, self.model.pools)
+
+    def _split_experts(self) -> tuple[expert_split.Split, str]:
+        """Also what to add to an error if the model then does not fit."""
+        if self.device.type != "cuda":
+            return expert_split.Split(), ""
+        options, sketch = self.options, self.sketch
+        working = working_bytes(self.source, Layout.of(options), self.dtype)
+        room = expert_split.weights_room(sketch, options, self._usable(), working, self.max_length)
+        split, fitting = expert_split.choose_split(sketch, options, room), expert_split.fitting_split(sketch, room)
+        if fitting is None or fitting.host_bytes <= split.host_bytes:
+            return split, ""
+        return split, (
+            f" It would fit with some of its experts in host memory: set cpu_offload_gb={fitting.option:g} "
+            f"(--cpu-offload-gb {fitting.option:g}), or auto."
+        )
 
     def _load_on_cpu(self) -> int:
         """Returns the bytes that are left for the cache."""
@@ -94,9 +122,10 @@ class _Startup:
         with nullcontext() if self.place.has_collectives else warmup.without_repeats(trial.decoder):
             fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
         self.place.gather(())  # some ranks load for much longer than an all-reduce's kernel would wait for them
-        working_bytes = _working_bytes(trial, self.token_budget)
+        torch.cuda.empty_cache()  # or what lives on could settle in a large block that loading has freed
+        measured = _working_bytes(trial, self.token_budget)
         del trial, warm_up
-        return self._usable() - working_bytes - memory.unmeasured_bytes(self.model.cache, self.options)
+        return self._usable() - measured - memory.unmeasured_bytes(self.model.cache, self.options)
 
     def _usable(self, utilization: float | None = None) -> int:
         utilization = utilization or self.options.gpu_memory_utilization
@@ -140,6 +169,12 @@ class _Startup:
             *(info.model_type, info.dtype, self.device, info.weight_bytes / memory.GIB),
             *(info.cache_tokens, capacity.snapshots, capacity.slots),
         )
+        for pool in self.split.pools:
+            log.info(
+                "%d layers keep %d of %d routed experts in host memory: %.2f GiB, with %.2f GiB of staging on the GPU.",
+                *(len(pool.layers), pool.away, pool.shape.routed),
+                *(pool.host_bytes / memory.GIB, pool.staging_bytes / memory.GIB),
+            )
         return info
 
 

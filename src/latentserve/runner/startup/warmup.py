@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from latentserve.layers.expert_pool import PooledLayer
 from latentserve.models.decoder import Decoder
 from latentserve.protocol.request import Sampling
 from latentserve.protocol.step import DECODE_SPAN, MOST_VERIFIED, Admission, Plan, Work
@@ -39,6 +40,8 @@ def _signature(part: object) -> object:
     """A key for all of a block but the values in its tensors."""
     if isinstance(part, Tensor):
         return part.shape, part.stride(), part.storage_offset(), part.dtype
+    if isinstance(part, PooledLayer):
+        return part.pool
     if isinstance(part, list | tuple):
         return type(part), *map(_signature, part)
     if type(part).__module__.startswith("latentserve") and hasattr(part, "__dict__"):
