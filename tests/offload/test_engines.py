@@ -1,5 +1,7 @@
 """Engines with experts in host memory against engines without. Here the CPU is made to heed the option."""
 
+import json
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -43,15 +45,16 @@ def assert_no_bit_changes(make, gib, **how):
         expected, weight_bytes = answers(llm, **how), llm._core.info.weight_bytes
     with make(cpu_offload_gb=gib) as llm:
         assert answers(llm, **how) == expected and llm._core.info.weight_bytes == weight_bytes
-        while not (stats := llm._core.stats()).expert_cache_queries:  # ranks answer a question late
-            pass
+        deadline = time.monotonic() + 10  # ranks answer a question late
+        while not (stats := llm._core.stats()).expert_cache_queries and time.monotonic() < deadline:
+            time.sleep(0.01)
         assert stats.expert_cache_hits < stats.expert_cache_queries
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
-    return write_checkpoint(tmp_path_factory.mktemp("plain"), FAMILIES["glm-4.7-flash"] | DEEPER | sizes)
+    sizes = {"hidden_size": 192, "intermediate_size": 320, "moe_intermediate_size": 64, "n_shared_experts": 2}
+    return write_checkpoint(tmp_path_factory.mktemp("plain"), FAMILIES["kimi-k2"] | DEEPER | sizes)
 
 
 @pytest.mark.usefixtures("offloading_cpu", "poisoned_memory")
@@ -62,7 +65,7 @@ def test_checkpoints(plain, tmp_path, kind):
         checkpoint = write_fp8(plain, tmp_path)
     elif kind == "nvfp4":
         checkpoint = four_bit.write_packed(plain, tmp_path, four_bit.modelopt, four_bit.MODELOPT_FILE)
-    assert_no_bit_changes(lambda **more: checkpoint.llm(**options, **more), 600_000 / 2**30, tokens=3)
+    assert_no_bit_changes(lambda **more: checkpoint.llm(**options, **more), 450_000 / 2**30, tokens=3)
 
 
 @pytest.mark.usefixtures("offloading_cpu")
@@ -96,9 +99,26 @@ def test_graphs_and_long_prompts_on_the_gpu(plain, tmp_path, monkeypatch):
 
     def make(**more):
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", None)
-        llm = checkpoint.llm(device="cuda", dtype="bfloat16", max_model_len=2400, max_num_batched_tokens=2400, **more)
+        sizes = {"max_model_len": 4500, "max_num_batched_tokens": 4500, "num_gpu_blocks_override": 128}
+        llm = checkpoint.llm(device="cuda", dtype="bfloat16", **sizes, **more)
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
         return llm
 
-    assert_no_bit_changes(make, 800_000 / 2**30, lengths=(3, 2300, 17, 300), tokens=100)
+    assert_no_bit_changes(make, 600_000 / 2**30, lengths=(3, 4300, 17, 300), tokens=100)
     assert not compiled
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("offloading_cpu")
+def test_the_benchmark_sets_the_routing_that_it_states(monkeypatch, capsys):
+    from benchmarks import expert_offload
+
+    monkeypatch.setattr(expert_offload, "PROMPT_TOKENS", 100)
+    more = {"n_routed_experts": 32, "num_hidden_layers": 3, "compress_ratios": [4, 128, 4, 0]}
+    with tiny_llm("compressed", hf_overrides=more, cpu_offload_gb=20 * SOME, enable_expert_metrics=True) as llm:
+        expert_offload.Bench(llm).measure()
+    split, _, unhindered, even, skewed, after = map(json.loads, capsys.readouterr().out.splitlines())
+    assert split["share_on_card"] == 0.5 and unhindered["hit_rate"] == 1 and after["same_answer"]
+    assert even["hit_rate"] == pytest.approx(0.5, abs=0.1)
+    assert skewed["hit_rate_of_most_used"] == pytest.approx(0.83, abs=0.05)
+    assert skewed["hit_rate"] > skewed["hit_rate_of_most_used"] - 0.05

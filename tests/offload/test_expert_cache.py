@@ -188,6 +188,22 @@ def large_pool():
     copy_misses(memory, memory, Regions(widths, *starts), misses)
 
 
+def experts_through_a_table():
+    slots = torch.empty(ROUTED + 1, dtype=torch.int32)
+    for name in ("fp8", "fp4"):
+        with torch.device("cpu"):
+            experts = random_experts(name)._replace(fetch=lambda ids: slots)
+            for tokens in (1, 5, 300):
+                x, ids, weights = step_inputs(tokens, experts.gate_up.columns)
+                run_experts(x.bfloat16(), ids, weights, experts)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="there the kernels run")
+def test_the_experts_kernels_compile_with_a_table():
+    assert_compiles(experts_through_a_table, 90)
+
+
 @every_card
 def test_compiles(capability):
     assert_compiles(large_pool, capability)

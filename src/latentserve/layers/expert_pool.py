@@ -18,8 +18,8 @@ from latentserve.ops.runtime.pinned import host_bytes, pin
 from latentserve.ops.weight import Weight
 
 # A step with more tokens needs nearly every expert, and computes for long enough to hide much of their transfer.
-# Up to here, steps are also graphs, in which nothing may be left running on another stream.
-ON_DEMAND_TOKENS = 2048
+# Up to here, steps may be graphs, in which nothing may be left running on another stream.
+ON_DEMAND_TOKENS = 4096
 _ALIGNMENT = 512  # of a region, in bytes
 
 
