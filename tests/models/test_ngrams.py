@@ -23,5 +23,6 @@ def test_classes_ignore_case_accents_and_spacing():
     pieces += ["Ã", "ã"]  # the first bytes of two characters
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["x"])  # DeepSeek's first tokens are listed in both places too
     expected = [number for number, group in enumerate([*alike, ["Ã"], ["ã"]]) for _ in group]
     assert list(token_classes(tokenizer.to_str())) == expected

@@ -75,7 +75,7 @@ def token_classes(tokenizer_json: str) -> tuple[int, ...]:
     tokenizer = spec.compile() if hasattr(spec, "compile") else spec  # from tokenizers 1 on
     numbers: dict[str, int] = {}
     classes = []
-    for token in range(tokenizer.get_vocab_size()):
+    for token in range(max(tokenizer.get_vocab().values()) + 1):  # version 1's size counts some added tokens twice
         text = tokenizer.decode([token], skip_special_tokens=False)
         key = tokenizer.id_to_token(token) if "\ufffd" in text else _folded(text)  # a part of a character stays apart
         classes.append(numbers.setdefault(key, len(numbers)))
