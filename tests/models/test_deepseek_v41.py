@@ -1,13 +1,17 @@
+import math
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks.shapes import write_shape
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
 from latentserve.errors import ConfigError
+from latentserve.models.costs import Ceilings, count_costs
+from latentserve.models.decoder import Decoder
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
 from latentserve.models.source import ModelSource
@@ -27,6 +31,25 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return write_v41(tmp_path_factory.mktemp("v41"))
+
+
+@pytest.fixture
+def as_in_piecewise_graphs(monkeypatch):
+    """Outside its gaps a step knows only token ids and slots, and what a gap is lent is overwritten after it."""
+    forward = Decoder.forward
+
+    def blindly(decoder, batch, cache):
+        def leave_gap(work, rows):
+            lent = [each.clone() for each in rows]
+            work(batch, *lent)
+            for each, copy in zip(rows, lent, strict=True):
+                each.copy_(copy)
+                copy.fill_(99)
+
+        hidden = {field.name: None for field in fields(batch) if field.name not in ("token_ids", "token_slots")}
+        return forward(decoder, replace(batch, **hidden | {"leave_gap": leave_gap}), cache)
+
+    monkeypatch.setattr(Decoder, "forward", blindly)
 
 
 @pytest.mark.parametrize(("chunk", "overlap"), [(512, False), (19, True)])
@@ -83,7 +106,7 @@ def test_an_fp8_cache_stays_close(checkpoint, poisoned_memory):
 
 
 @pytest.mark.parametrize("layout", [TENSOR, {"pipeline_parallel_size": 6}, DATA | EXPERT], ids=str)
-def test_layouts(checkpoint, layout):
+def test_layouts(checkpoint, layout, as_in_piecewise_graphs):
     """With a stage for each layer, everything that layers share crosses from one stage to another."""
     with ranks_as_threads(), checkpoint.llm(max_num_batched_tokens=30, **layout) as llm:
         checkpoint.assert_matches(generate(llm, random_prompts(3, 50), max_tokens=3, prompt_logprobs=0))
@@ -136,6 +159,19 @@ def test_another_tokenizer_or_none_is_refused(checkpoint, tmp_path):
 def test_variants_are_refused_by_name(change):
     with pytest.raises(ConfigError, match=next(iter(change))):
         read_architecture(RawConfig(CONFIG | change))
+
+
+def test_the_floor_counts_shared_entries_for_every_reader_and_candidates_once_they_limit(tmp_path):
+    source = ModelSource(EngineOptions(write_shape("deepseek-v4.1-flash", folder=tmp_path), load_format="dummy"))
+    source.architecture = replace(source.architecture, moe=replace(source.architecture.moe, routed=8))
+    costs = count_costs(*source.build(torch.device("meta"), torch.bfloat16))
+
+    def cache_bytes(context):
+        read = [costs.step_seconds(Ceilings(1, math.inf, math.inf), 1, each - 1, 1) for each in (context, 1)]
+        return read[0] - read[1] + (40 + 20) * 1024  # the first token reads its window, and its entry at ratio 1
+
+    attended = (40 * 128 + 38 * 512) * 1024
+    assert cache_bytes(100_000) == pytest.approx(attended + (3 * 50_000 + 100_000 + 4 * 16384) * 132)
 
 
 def rank_of(ranks, kv_cache_dtype="auto"):

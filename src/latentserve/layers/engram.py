@@ -52,7 +52,7 @@ class RecentTokens:
 
     def _send(self, cache: Cache, batch: Batch, ids: Tensor) -> None:
         recent_tokens(cache[self._ring], batch, ids)
-        self._sent = ids.to("cpu", non_blocking=ids.is_cuda)
+        self._sent = ids.to("cpu", non_blocking=ids.is_cuda, copy=True)
         if ids.is_cuda:
             self._arrival = torch.cuda.Event()
             self._arrival.record()
