@@ -11,7 +11,7 @@ from latentserve.ops.expert_cache.reference import Misses, Regions, copy_misses,
 from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.runtime.dispatch import use_kernels
 from tests.support.kernels import DEVICE, ON_GPU, rand, random_weight
-from tests.support.offline import assert_compiles, every_card
+from tests.support.offline import assert_compiles
 from tests.support.quantised import FORMATS, random_quantised
 
 ROUTED, AWAY, LAYERS = 6, 4, 3
@@ -204,6 +204,6 @@ def test_the_experts_kernels_compile_with_a_table():
     assert_compiles(experts_through_a_table, 90)
 
 
-@every_card
+@pytest.mark.parametrize("capability", [90, *(pytest.param(card, marks=pytest.mark.slow) for card in (80, 89, 120))])
 def test_compiles(capability):
     assert_compiles(large_pool, capability)
