@@ -17,7 +17,8 @@ from latentserve.models.decoder import Decoder
 from latentserve.ops.batch import Batch, SpanWork
 from latentserve.runner.graphs import recording
 
-SIZES = (32, 64, 128, 256, 384, *range(512, 2049, 256))  # with more tokens, the GPU takes longer than the launches
+# They cover the steps that a long prompt shares with running sequences, whose tokens would wait for the launches.
+SIZES = (32, 64, 128, 256, 384, *range(512, 3073, 256), 3584, 4096)
 
 
 class PiecewiseGraph(NamedTuple):
