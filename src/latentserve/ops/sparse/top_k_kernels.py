@@ -13,7 +13,7 @@ from torch import Tensor
 from latentserve.errors import ConfigError
 from latentserve.ops.batch import Batch
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
-from latentserve.ops.runtime.numerics import LOWEST_KEY, to_key
+from latentserve.ops.runtime.numerics import LOWEST_KEY, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.sparse.reference import Selection
 
@@ -21,6 +21,7 @@ LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the highest level
 LEAST_KEPT = 256
 VALUES_PER_THREAD = 16
+GUESSES = tl.constexpr(16)  # the search's steps by interpolation; bisection then ends any search in 32 more
 
 
 @triton.jit
@@ -70,18 +71,36 @@ def _maxima(
 
 
 @triton.jit
-def _best(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of values, [groups, 4]: which are the k best, their places in a list of them, and a bound that they all reach.
+def _cutoff(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """At least k values reach `low`. It is raised until exactly k do, or until it is the k-th best.
 
-    At least k values reach `low`. Bisection raises it until exactly k do, or until it is the k-th best.
+    Interpolating the counts (by the Illinois rule) takes half as many steps as bisection. A guess only has to lie
+    between the bounds, whatever the values are.
     """
+    # |count - k| / (count + k) at each bound, at first roughly. A bound from the level above is a close one.
+    surplus, shortfall = tl.where(low == LOWEST_KEY + 1, 0.5, 0.14), 1.0
     high = tl.max(values)
     low = tl.maximum(low, tl.min(tl.where(values == LOWEST_KEY, high, values)))
+    steps, last_side = 0, 0
     while low < high:
+        guess = to_key(from_key(low) + (from_key(high) - from_key(low)) * (surplus / (surplus + shortfall)))
         middle = (low | high) - ((low ^ high) >> 1)  # rounds up, and cannot overflow
+        middle = tl.where(steps < GUESSES, tl.minimum(tl.maximum(guess, low + 1), high), middle)
         reaching = tl.sum((values >= middle).to(tl.int32))
         low = tl.where(reaching >= k, middle, low)
         high = tl.where(reaching > k, high, tl.where(reaching == k, middle, middle - 1))
+        side, distance = tl.where(reaching > k, 1, -1), tl.abs(reaching - k) / (reaching + k)
+        damping = tl.where(side == last_side, 0.5, 1.0)
+        surplus = tl.where(side > 0, distance, surplus * damping)
+        shortfall = tl.where(side > 0, shortfall * damping, distance)
+        steps, last_side = steps + 1, side
+    return low
+
+
+@triton.jit
+def _best(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of values, [groups, 4]: which are the k best, their places in a list of them, and a bound that they all reach."""
+    low = _cutoff(values, k, low)
     # One scan counts the better values in its low half and the tied ones in its high half.
     marks = (values > low).to(tl.int32) + ((values == low).to(tl.int32) << 16)
     by_group = tl.sum(marks, 1)
