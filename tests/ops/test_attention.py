@@ -8,6 +8,9 @@ from latentserve.layers.rope import RopeConfig
 from latentserve.ops.gqa.reference import gqa_attention, rotate_and_store
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla.reference import mla_decode, mla_prefill, store_and_absorb
+from latentserve.ops.runtime.dispatch import use_kernels
+from latentserve.ops.sparse.mask import selection_mask
+from latentserve.ops.sparse.reference import Selection, sparse_attention, top_k
 from tests.support.batches import make_batch, pages_needed
 from tests.support.kernels import (
     DEVICE,
@@ -166,6 +169,42 @@ def test_expanded_attention_of_long_prompts_in_passes(monkeypatch, hopper, heads
 def test_expanded_attention_in_several_passes(monkeypatch, dtype):
     monkeypatch.setattr("latentserve.ops.mla.prefill.SCRATCH_BYTES", 1)
     check_expanded([(0, 17), (200, 140)], *HEADS[0], dtype)
+
+
+@pytest.mark.parametrize("hopper", [True, False] if ON_GPU else [False], ids=lambda own: "own" if own else "others")
+@pytest.mark.parametrize(("nope", "rotary", "value"), [(128, 64, 128), (192, 64, 256), (256, 0, 256)])
+@pytest.mark.parametrize("dtype", [DTYPE, torch.float8_e4m3fn])
+def test_a_mask_gives_what_gathering_the_selected_rows_gives(monkeypatch, hopper, nope, rotary, value, dtype):
+    monkeypatch.setattr("latentserve.ops.mla.prefill.SCRATCH_BYTES", 4 << 20 if ON_GPU else 1)
+    spans, heads, k = ([(5, 1), (0, 300), (5000, 1100)], 8, 6) if ON_GPU else ([(5, 1), (0, 17), (250, 20)], 1, 3)
+    batch, widths = make_batch(spans, DEVICE), [RANK, rotary] if rotary else [RANK]
+    tokens, cache = len(batch.positions), filled_cache(batch, pages_needed(spans), widths, dtype)
+    # With so few rows, many tokens select none in their first passes.
+    selection = Selection(batch.positions.new_zeros(tokens * k), batch.positions.new_zeros(tokens, 2))
+    top_k.reference(torch.randn(tokens, batch.max_context, device=DEVICE), batch, slice(0, tokens), 1, k, selection)
+    mask = selection_mask(selection, batch, pages_needed(spans))
+    q, kv_up = rand(tokens, heads, nope + rotary), random_weight(heads * (nope + value), RANK)
+    got, want = (q.new_empty(tokens, heads, value) for _ in range(2))
+    with use_kernels(), nullcontext() if hopper or not ON_GPU else paths_of(80):
+        assert torch.equal(selection_mask(selection, batch, pages_needed(spans)), mask)
+        mla_prefill(q, kv_up, cache, batch, nope**-0.5, got, mask)
+    mla_prefill.reference(q, kv_up, cache, batch, nope**-0.5, want, mask)
+    assert_close(got[1:], want[1:])
+
+    key_up, value_up = kv_up.values.float().view(heads, -1, RANK).split([nope, value], 1)
+    absorbed, q_rope = torch.einsum("thn,hnr->thr", q[..., :nope].float(), key_up), q[..., nope:] if rotary else None
+    latent = sparse_attention.reference(absorbed, q_rope, [(cache, selection)], nope**-0.5)
+    assert_close(want[1:], torch.einsum("thr,hvr->thv", latent, value_up)[1:].to(DTYPE))
+
+
+@pytest.mark.parametrize("heads", [16, 64] if ON_GPU else [3])
+@CACHE_DTYPES
+def test_absorbed_attention_without_a_rotary_part(heads, dtype):
+    spans = [(0, 1), (200, 3)]
+    batch = make_batch(spans, DEVICE, padding=1)
+    cache, q = filled_cache(batch, pages_needed(spans), [RANK], dtype), rand(5, heads, RANK)
+    arguments = q, q[:, :, RANK:], cache, batch, RANK**-0.5
+    assert_close(mla_decode.kernel(*arguments), mla_decode.reference(*arguments))
 
 
 @pytest.mark.gpu

@@ -24,7 +24,7 @@ class MLAConfig:
     q_rank: int | None
     kv_rank: int
     nope_dim: int
-    rope_dim: int  # 0 only with sparse attention
+    rope_dim: int
     v_dim: int
     rope: RopeConfig | None
     scale: float

@@ -10,19 +10,26 @@ from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Builder
 from latentserve.layers.indexer import Indexer, IndexerConfig
 from latentserve.layers.mla import MLA, MLAConfig
-from latentserve.ops.batch import SCRATCH_BYTES, Batch
+from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
 from latentserve.ops.gemm.reference import grouped_linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
-from latentserve.ops.sparse.reference import (
-    Selection,
-    sparse_attention,
-)
+from latentserve.ops.sparse.mask import selection_mask
+from latentserve.ops.sparse.reference import Selection, sparse_attention
 from latentserve.parallel.group import Group
+
+# What the two forms of a prefill span cost, as measured on an H200:
+GATHER_HEADS = 56  # gathering a row takes as long as this many heads' arithmetic on it
+EXPANSION_TOKENS = 400  # expanding a context takes as long as attending to it from this many tokens
+FILLING_QUERIES = 16384  # the expanded form needs this many tokens x heads to fill the GPU
+FEWEST_MASKED = 1024  # tokens. Spans up to here always gather, so the warm-up reaches those kernels at each size.
 
 
 class SparseMLA(MLA):
-    """The first `top_k` tokens of a sequence select everything, so their prefill is dense, which is cheaper."""
+    """The first `top_k` tokens of a sequence select everything, so their attention is dense, which is cheaper.
+
+    So it is for a long span some way beyond, if the selection is applied as a mask: the tokens then share their reads.
+    """
 
     def __init__(
         self, builder: Builder, config: MLAConfig, indexer: IndexerConfig, norm: Norm | None, shared: bool = False
@@ -30,7 +37,6 @@ class SparseMLA(MLA):
         """A `shared` layer has no indexer. It reads, in its own cache, the rows that the latest indexer selected."""
         super().__init__(builder, config, norm)
         self.top_k, self.indexer = indexer.top_k, None
-        self.dense_length = self.top_k if config.rope_dim else 0  # the dense kernels need a rotary part
         self.always_selects = False  # also in a step of short contexts, for those that read `batch.selection` later
         if not shared:
             self.q_kv = self.q_kv.with_plain_input()  # like the indexer's own projections, since it feeds them
@@ -58,11 +64,11 @@ class SparseMLA(MLA):
     def _select_and_attend(
         self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor, *for_indexer: Tensor
     ) -> None:
-        dense = not self.always_selects and self.dense_length > 0 and batch.max_context <= self.dense_length
+        dense = not self.always_selects and batch.max_context <= self.top_k
         if self.indexer is not None:
             keys, weights, q_normed = for_indexer
             self.indexer.store(keys, batch, cache)
-            batch.selection = None  # its memory serves the next one
+            batch.selection = batch.selection_mask = None  # their memory serves the next ones
             if not dense:
                 batch.selection = self.indexer.select(weights, q_normed, batch, cache)
         if dense:
@@ -73,7 +79,7 @@ class SparseMLA(MLA):
 
     def _attend_to(self, selection: Selection, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         config, rows = self.config, self.latents.rows(cache)
-        dense, runs = batch.once(("sparse runs", self.dense_length), lambda: self._divide(batch, q.itemsize))
+        dense, runs = batch.once("sparse runs", lambda: self._divide(batch, q.itemsize))
         absorbed = runs[-1].stop if runs else 0
         q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, absorbed)
         for run in runs:
@@ -81,19 +87,29 @@ class SparseMLA(MLA):
             q_rope = q[run, :, config.nope_dim :] if config.rope_dim else None
             latent = sparse_attention(q_latent[run], q_rope, sources, config.scale, None, decode)
             grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[run])
+        if batch.selection_mask is None and any(span.end > self.top_k for span in dense.prefill_spans):
+            batch.selection_mask = selection_mask(selection, dense, len(rows.values) // batch.page_size)
         if dense.prefill_spans:
-            mla_prefill(q, self.kv_up, rows, dense, config.scale, out)
+            mla_prefill(q, self.kv_up, rows, dense, config.scale, out, batch.selection_mask)
 
     def _divide(self, batch: Batch, itemsize: int) -> tuple[Batch, list[slice]]:
         """A batch of the prefill tokens that attend densely, and the other tokens in runs that fit the scratch."""
         most = SCRATCH_BYTES // (self.heads * self.config.kv_rank * itemsize)
         dense, runs = [], [slice(0, batch.num_decode_tokens)] if batch.num_decode_tokens else []
         for span in batch.prefill_spans:
-            length, stop = min(max(self.dense_length - span.start, 0), span.length), span.rows.stop
+            length = span.length if self._masks(span) else min(max(self.top_k - span.start, 0), span.length)
+            stop = span.rows.stop
             if length:
                 dense.append(span._replace(length=length))
             runs += [slice(first, min(first + most, stop)) for first in range(span.row + length, stop, most)]
         return replace(batch, prefill_spans=dense, _memo={}), runs
+
+    def _masks(self, span: Span) -> bool:
+        """Whether the expanded form is the cheaper one for all of this span."""
+        config, tokens = self.config, max(span.length, FILLING_QUERIES // self.heads) + EXPANSION_TOKENS
+        expanded = tokens * (span.start + span.length / 2) * (self.kv_up.rows + self.heads * config.rope_dim)
+        gathered = span.length * self.top_k * max(self.heads, GATHER_HEADS) * (self.row_dim + config.kv_rank)
+        return span.length > FEWEST_MASKED and expanded < gathered
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class Batch:
     leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
     selection: tuple[Tensor, Tensor] | None = None  # the latest indexer's `Selection`, set within `by_span`
     handed_on: dict[str, Tensor] = field(default_factory=dict)  # likewise for later layers; each is [tokens, width]
+    selection_mask: Tensor | None = None  # the same for `mla_prefill`, once a layer has needed it
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

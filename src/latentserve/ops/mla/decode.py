@@ -106,6 +106,7 @@ def _mla_decode(
 ) -> None:
     HEAD_BLOCKS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
     ROW_DIM: tl.constexpr = RANK + ROPE_DIM
+    PARTS: tl.constexpr = 2 if ROPE_DIM else 1
     DTYPE: tl.constexpr = q_latent.dtype.element_ty
     split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
     token = tl.load(splits + 4 * split).to(tl.int64)
@@ -114,7 +115,7 @@ def _mla_decode(
     start, end = tl.load(splits + 4 * split + 2), tl.load(splits + 4 * split + 3)
     pages = page_table + tl.maximum(tl.load(splits + 4 * split + 1), 0) * table_stride
     heads = tl.program_id(0) % HEAD_BLOCKS * QUERIES + tl.arange(0, QUERIES)
-    rank, rope, keys = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE_DIM)[None, :], tl.arange(0, KEYS)
+    rank, keys = tl.arange(0, RANK)[None, :], tl.arange(0, KEYS)
     if start < end:
         first_row = tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE
         prefetch(cache + first_row * ROW_DIM + tl.minimum(tl.arange(0, KEYS * 16) * 64, KEYS * ROW_DIM - 1))
@@ -122,20 +123,27 @@ def _mla_decode(
 
     real = heads[:, None] < HEADS
     queries = tl.load(q_latent + (token * HEADS + heads[:, None]) * RANK + rank, real, other=0.0)
-    rope_queries = tl.load(q_rope + token * rope_stride + heads[:, None] * rope_head_stride + rope, real, other=0.0)
+    if ROPE_DIM:
+        rope = tl.arange(0, ROPE_DIM)[None, :]
+        rope_queries = tl.load(q_rope + token * rope_stride + heads[:, None] * rope_head_stride + rope, real, other=0.0)
     row_max, total = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
     acc = tl.zeros((QUERIES, RANK), tl.float32)
     for position in range(start, end, KEYS):
         rows = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE + keys
         seen = position + keys < end
         latents = load_unscaled(cache + rows[:, None] * ROW_DIM + rank, seen[:, None], DTYPE)
-        rope_keys = load_unscaled(cache + rows[:, None] * ROW_DIM + RANK + rope, seen[:, None], DTYPE)
-        scores, rope_scores = tl.dot(queries, tl.trans(latents)), tl.dot(rope_queries, tl.trans(rope_keys))
+        if ROPE_DIM:
+            rope_keys = load_unscaled(cache + rows[:, None] * ROW_DIM + RANK + rope, seen[:, None], DTYPE)
+        scores = tl.dot(queries, tl.trans(latents))
         if cache_scales is not None:
-            latent_scales = tl.load(cache_scales + 2 * rows, seen, other=0.0)[None, :]
+            latent_scales = tl.load(cache_scales + PARTS * rows, seen, other=0.0)[None, :]
             scores *= latent_scales
-            rope_scores *= tl.load(cache_scales + 2 * rows + 1, seen, other=0.0)[None, :]
-        scores = tl.where(seen[None, :], (scores + rope_scores) * scale, -float("inf"))
+        if ROPE_DIM:
+            rope_scores = tl.dot(rope_queries, tl.trans(rope_keys))
+            if cache_scales is not None:
+                rope_scores *= tl.load(cache_scales + PARTS * rows + 1, seen, other=0.0)[None, :]
+            scores += rope_scores
+        scores = tl.where(seen[None, :], scores * scale, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         probs, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, total = new_max, total * decay + tl.sum(probs, 1)
@@ -203,7 +211,7 @@ def mla_decode(q_latent: Tensor, q_rope: Tensor, cache: CacheRows, batch: Batch,
     partial, lse = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
     suits = tiles.hopper_decode_takes(heads, rank, q_rope.shape[2]) and cache.scales is None and batch.page_size == 64
     arguments = q_latent, q_rope, cache, batch, splits.table, partial, lse, scale * LOG2_E.value
-    if suits and try_hopper("latentserve.ops.mla.decode_hopper:attend", heads, *arguments):
+    if suits and try_hopper("latentserve.ops.mla.decode_hopper:attend", q_rope.shape[1:], *arguments):
         return merge(partial, lse, splits.of_token)
     launch(
         _mla_decode,

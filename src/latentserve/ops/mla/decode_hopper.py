@@ -224,6 +224,7 @@ def _mla_decode_hopper(
     lse: gl.tensor,
     scale: gl.tensor,
     HEADS: gl.constexpr,
+    ROPE_DIM: gl.constexpr,
 ) -> None:
     split, first_head = (gl.program_id(0) // (HEADS // TILE)).to(gl.int64), gl.program_id(0) % (HEADS // TILE) * TILE
     token = gl.load(splits + 4 * split).to(gl.int64)
@@ -234,7 +235,7 @@ def _mla_decode_hopper(
         rope = q_rope + token * rope_stride + first_head * rope_head_stride, rope_head_stride
         rows, no_rows = (cache, pages, end - start), (cache, pages, start * 0)
         pdl_wait_and_launch()
-        acc, row_max, total = attend_tiles(queries, rope, rows, no_rows, scale, TILE, True)
+        acc, row_max, total = attend_tiles(queries, rope, rows, no_rows, scale, ROPE_DIM, True)
         gl.store(lse + split * HEADS + first_head + head_range(BY_HEAD), row_max + gl.log2(total))
         store_output(partial + (split * HEADS + first_head) * RANK, acc, total)
 
@@ -255,7 +256,7 @@ def attend(
         _mla_decode_hopper,
         (most * heads // TILE.value,),
         *(q_latent, q_rope, *q_rope.stride()[:2], cache.values, batch.page_table, batch.page_table.stride(0)),
-        *(splits, partial, lse, scale, heads),
+        *(splits, partial, lse, scale, heads, q_rope.shape[2]),
         pdl=True,
         num_warps=WARPS,
     )

@@ -74,15 +74,16 @@ def _gather(
     real = positions < tl.load(key_runs + 3 * run + 2)
     rows = tl.load(page_table + slot * table_stride + positions // PAGE, real, other=0).to(tl.int64) * PAGE
     rows += positions % PAGE
-    for part in tl.static_range(2):
+    PARTS: tl.constexpr = 2 if ROPE_DIM else 1
+    for part in tl.static_range(PARTS):
         columns = part * RANK + tl.arange(0, RANK - part * (RANK - ROPE_DIM))[None, :]
         values = load_unscaled(cache + rows * (RANK + ROPE_DIM) + columns, real, tl.float32)
         if cache_scales is not None:
-            values *= tl.load(cache_scales + 2 * rows + part, real, other=0.0)
+            values *= tl.load(cache_scales + PARTS * rows + part, real, other=0.0)
         tl.store(out + (run.to(tl.int64) * RUN + offsets) * (RANK + ROPE_DIM) + columns, values)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["mask_stride"])
 def _mla_prefill(
     q: tl.tensor,
     q_stride: int,
@@ -92,6 +93,8 @@ def _mla_prefill(
     query_blocks: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    mask: tl.tensor,
+    mask_stride: int,
     scale: float,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -109,11 +112,13 @@ def _mla_prefill(
     lane, keys = tl.arange(0, QUERIES), tl.arange(0, KEYS)
     rows, position, real = tl.load(block).to(tl.int64) + lane, tl.load(block + 1), lane < tl.load(block + 2)
     key_row, key_start, key_count = tl.load(block + 3).to(tl.int64), tl.load(block + 4), tl.load(block + 5)
-    front, rope, value = tl.arange(0, NOPE_HEAD)[None, :], tl.arange(0, ROPE_DIM)[None, :], tl.arange(0, V_DIM)[None, :]
+    front, value = tl.arange(0, NOPE_HEAD)[None, :], tl.arange(0, V_DIM)[None, :]
 
     q += rows[:, None] * q_stride + head * q_head_stride
     q_front = tl.load(q + front, real[:, None] & (front < NOPE), other=0.0)
-    q_rope = tl.load(q + NOPE + rope, real[:, None], other=0.0)
+    if ROPE_DIM:
+        rope = tl.arange(0, ROPE_DIM)[None, :]
+        q_rope = tl.load(q + NOPE + rope, real[:, None], other=0.0)
     if NOPE_TAIL:
         tail = NOPE_HEAD + tl.arange(0, NOPE_TAIL)[None, :]
         q_tail = tl.load(q + tail, real[:, None] & (tail < NOPE), other=0.0)
@@ -133,21 +138,34 @@ def _mla_prefill(
             scores = tl.dot(q_front, tl.trans(tl.load(key_rows + front)))
             if NOPE_TAIL:
                 scores = tl.dot(q_tail, tl.trans(tl.load(key_rows + tail)), scores)
-            rope_keys = tl.load(latents + (start + keys[:, None]) * (RANK + ROPE_DIM) + rope)
-            scores = tl.dot(q_rope, tl.trans(rope_keys), scores)
-            if masked:
+            if ROPE_DIM:
+                rope_keys = tl.load(latents + (start + keys[:, None]) * (RANK + ROPE_DIM) + rope)
+                scores = tl.dot(q_rope, tl.trans(rope_keys), scores)
+            if mask is not None:
+                tl.static_assert(KEYS == 32)
+                word = tl.load(mask + rows * mask_stride + (key_start + start) // 32, real, other=0)
+                scores = tl.where(word[:, None] >> keys[None, :] & 1 != 0, scores, -float("inf"))
+            elif masked:
                 scores = tl.where(key_start + start + keys[None, :] <= position + lane[:, None], scores, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
             probs, decay = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
             row_max, total = new_max, total * decay + tl.sum(probs, 1)
             values = tl.load(key_rows + NOPE + value)
             acc = tl.dot(probs.to(values.dtype), values, acc * decay[:, None])
+    total = tl.where(total == 0, 1.0, total)  # a mask may hide all of a token's first pass
     tl.store(out + places[:, None] * V_DIM + value, acc * (1 / total)[:, None], real[:, None])
     tl.store(lse + places, row_max + tl.log2(total), real)
 
 
 def attend_pass(
-    q: Tensor, expanded: Tensor, latents: Tensor, scale: float, out: Tensor, lse: Tensor, query_blocks: Tensor
+    q: Tensor,
+    expanded: Tensor,
+    latents: Tensor,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    query_blocks: Tensor,
 ) -> None:
     (_, heads, value), tile = out.shape, tiles.PREFILL
     nope = expanded.shape[1] // heads - value
@@ -156,14 +174,17 @@ def attend_pass(
     launch(
         _mla_prefill,
         (query_blocks.shape[0], heads),
-        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, lse, scale),
+        *(q, q.stride(0), q.stride(1), expanded, latents, query_blocks, out, lse),
+        *(mask, 0 if mask is None else mask.stride(0), scale),
         *(heads, latents.shape[1] - rope, nope, front, tail, rope, value, tile.queries, tile.keys),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
-def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor) -> None:
+def mla_prefill(
+    q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale: float, out: Tensor, mask: Tensor | None = None
+) -> None:
     q, rank, row_dim = dense_rows(q), kv_up.columns, cache.values.shape[1]
     hopper = policy().gluon and tiles.hopper_prefill_takes(q, row_dim - rank, out.shape[2])
     tile = pick(tiles.PREFILL_HOPPER, out.shape[2]) if hopper else tiles.PREFILL
@@ -172,7 +193,7 @@ def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale:
     def passes(queries: int) -> list[Pass]:
         return batch.once(("passes", runs, queries), lambda: plan_passes(batch.prefill_spans, runs, queries, q.device))
 
-    lse, variant = q.new_empty(q.shape[:2], dtype=torch.float32), (q.shape[1:], q.stride(0))
+    lse, variant = q.new_empty(q.shape[:2], dtype=torch.float32), (q.shape[1:], q.stride(0), mask is None)
     for index, (key_runs, query_blocks) in enumerate(passes(tile.queries)):
         latents = q.new_empty(key_runs.shape[0] * _KEY_RUN, row_dim)
         launch(
@@ -181,7 +202,7 @@ def mla_prefill(q: Tensor, kv_up: Weight, cache: CacheRows, batch: Batch, scale:
             *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
             *(rank, row_dim - rank, batch.page_size, _KEY_RUN, 16),
         )
-        arguments = q, long_linear(latents[:, :rank], kv_up), latents, scale * LOG2_E.value, out, lse
+        arguments = q, long_linear(latents[:, :rank], kv_up), latents, scale * LOG2_E.value, out, lse, mask
         if not (hopper and try_hopper(_HOPPER_PASS, variant, *arguments, query_blocks, tile)):
             attend_pass(*arguments, passes(tiles.PREFILL.queries)[index].query_blocks)
         del arguments  # the expanded keys and values, before the next pass allocates its own

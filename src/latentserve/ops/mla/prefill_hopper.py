@@ -20,7 +20,7 @@ from latentserve.ops.mla.tiles import AttentionTile
 from latentserve.ops.runtime.launch import launch
 
 ROWS = gl.constexpr(64)  # queries of a warp group
-CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many columns; the RoPE part is the last
+CHUNK = gl.constexpr(64)  # queries and keys are held in chunks of this many columns; any RoPE part is the last
 _SWIZZLED = gl.NVMMASharedLayout(128, 16)
 SHARED = gl.constexpr(_SWIZZLED)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -34,17 +34,18 @@ def _feed(sources: gl.tuple, keys: gl.tuple, values: gl.tuple, block: gl.tensor,
     KEYS: gl.constexpr = value_source.block_type.shape[0]
     V_DIM: gl.constexpr = value_source.block_type.shape[1]
     STAGES: gl.constexpr = values[0].shape[0]
-    CHUNKS: gl.constexpr = NOPE // CHUNK + 1
+    CHUNKS: gl.constexpr = keys[0].shape[0] // STAGES
     column, first_row = gl.program_id(1) * (NOPE + V_DIM), gl.load(block + 3)
     for tile in range(gl.cdiv(gl.load(block + 5), KEYS)):
         stage, phase, row = tile % STAGES, tile // STAGES & 1 ^ 1, first_row + tile * KEYS
         mbarrier.wait(keys[2].index(stage), phase)
         filled = keys[1].index(stage)
         mbarrier.expect(filled, CHUNKS * nope_source.block_type.nbytes)
-        for chunk in gl.static_range(CHUNKS - 1):
+        for chunk in gl.static_range(NOPE // CHUNK):
             target = keys[0].index(stage * CHUNKS + chunk)
             tma_load(nope_source, [row, column + chunk * CHUNK], filled, target)
-        tma_load(rope_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
+        if CHUNKS > NOPE // CHUNK:
+            tma_load(rope_source, [row, 0], filled, keys[0].index((stage + 1) * CHUNKS - 1))
         mbarrier.wait(values[2].index(stage), phase)
         filled = values[1].index(stage)
         mbarrier.expect(filled, value_source.block_type.nbytes)
@@ -83,13 +84,30 @@ def _release(queue: gl.tuple, tile: gl.tensor) -> None:
 
 
 @gluon.jit
+def _mask_words(mask: gl.tensor, real: gl.tensor, tile: gl.tensor, WORDS: gl.constexpr) -> gl.tuple:
+    return [gl.load(mask + tile * WORDS + word, real, 0) for word in (0, 1, 2, 3)[:WORDS]]
+
+
+@gluon.jit
 def _softmax(
-    scores: gl.tensor, row_max: gl.tensor, total: gl.tensor, position: gl.tensor, scale: gl.tensor, MASK: gl.constexpr
+    scores: gl.tensor,
+    row_max: gl.tensor,
+    total: gl.tensor,
+    words: gl.tuple,
+    position: gl.tensor,
+    scale: gl.tensor,
+    CAUSAL: gl.constexpr,
 ) -> gl.tuple:
-    """`position` is each query's own, counted from the tile's first key."""
-    if MASK:
-        keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(keys[None, :] <= position[:, None], scores, float("-inf"))
+    """`position` is each query's own, counted from the tile's first key. `words`, if any, have a bit for each key."""
+    keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    if len(words) > 0:
+        # A thread's keys are known but for their lowest three bits, so these choices cost no instruction.
+        bits = words[0][:, None] >> keys % 8
+        for word in gl.static_range(1, len(words)):
+            bits = gl.where(keys // 32 == word, words[word][:, None] >> keys % 8, bits)
+        scores = gl.where(bits & 1 << (keys & 24) != 0, scores, float("-inf"))
+    elif CAUSAL:
+        scores = gl.where(keys <= position[:, None], scores, float("-inf"))
     new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
     probs, decay = gl.exp2(scores * scale - new_max[:, None]), gl.exp2(row_max - new_max)
     return probs, decay, new_max, total * decay + gl.sum(probs, 1)
@@ -108,8 +126,9 @@ def _consume(
     HEADS: gl.constexpr,
     Q_STRIDE: gl.constexpr,
     PING_PONG: gl.constexpr,
+    WORDS: gl.constexpr,
 ) -> None:
-    q, out, lse = tensors
+    q, out, lse, mask, mask_stride = tensors
     KEYS: gl.constexpr = values[0].shape[1]
     V_DIM: gl.constexpr = values[0].shape[2]
     CHUNKS: gl.constexpr = queries.shape[0]
@@ -139,15 +158,21 @@ def _consume(
     earlier = out + (first_row + wide) * (HEADS * V_DIM) + columns
     acc = gl.load(earlier, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
 
+    mask += (first_row + lanes) * mask_stride + key_start // 32
+
     zero = key_start * 0
+    words = _mask_words(mask, lanes < count, zero, WORDS)
     scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys, zero, SCORES)])
     _release(keys, zero)
-    exact, decay, row_max, total = _softmax(scores, row_max, total, offset + lanes, scale, True)
+    exact, decay, row_max, total = _softmax(scores, row_max, total, words, offset + lanes, scale, True)
     tiles = gl.cdiv(key_count, KEYS)
-    clear = gl.maximum(gl.minimum(offset + HALF * ROWS + 1, key_count) // KEYS, 1)  # tiles that need no mask
+    clear = gl.maximum(gl.minimum(offset + HALF * ROWS + 1, key_count) // KEYS, 1)  # tiles before every query
     probs = gl.convert_layout(exact.to(values[0].dtype), PROBS)
-    for masked in gl.static_range(2):
-        for tile in range(clear if masked else 1, tiles if masked else clear):
+    if WORDS:
+        clear = 1
+    for causal in gl.static_range(1 if WORDS else 0, 2):
+        for tile in range(clear if causal else 1, tiles if causal else clear):
+            words = _mask_words(mask, lanes < count, tile, WORDS)
             if PING_PONG:
                 mbarrier.wait(turns.index(HALF), (tile ^ HALF) & 1)
             pending = _start_scores(queries, keys, tile, SCORES)
@@ -157,7 +182,8 @@ def _consume(
                 mbarrier.arrive(turns.index(1 - HALF))
             scores = warpgroup_mma_wait(1, deps=[pending])
             _release(keys, tile)
-            exact, decay, row_max, total = _softmax(scores, row_max, total, offset + lanes - tile * KEYS, scale, masked)
+            position = offset + lanes - tile * KEYS
+            exact, decay, row_max, total = _softmax(scores, row_max, total, words, position, scale, causal)
             # This has long arrived. The wait is a branch, which keeps the assembler from moving the next one up.
             _await(values, tile - 1)
             acc, probs = warpgroup_mma_wait(0, deps=[pending_acc, probs])
@@ -167,6 +193,7 @@ def _consume(
     acc, probs = warpgroup_mma_wait(0, deps=[_start_values(probs, values, tiles - 1, acc), probs])
     # Worked out afresh: Triton 3.9 would keep the first load's addresses in registers through the loop, and spill.
     out += (gl.load(block, volatile=True).to(gl.int64) + wide) * (HEADS * V_DIM) + columns
+    total = gl.where(total == 0, 1.0, total)  # a mask may hide all of a token's first pass
     gl.store(out, acc * gl.convert_layout(1 / total, BY_ACC, assert_trivial=True)[:, None], wide < count)
     gl.store(lse, row_max + gl.log2(total), lanes < count)
 
@@ -179,7 +206,7 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
     return barriers
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["mask_stride"])
 def _mla_prefill_hopper(
     q: gl.tensor,
     nope_source: gl.tensor,
@@ -188,33 +215,37 @@ def _mla_prefill_hopper(
     query_blocks: gl.tensor,
     out: gl.tensor,
     lse: gl.tensor,
+    mask: gl.tensor,
+    mask_stride: int,
     scale: float,
     HEADS: gl.constexpr,
     Q_STRIDE: gl.constexpr,
     NOPE: gl.constexpr,
+    CHUNKS: gl.constexpr,
     STAGES: gl.constexpr,
     PING_PONG: gl.constexpr,
+    WORDS: gl.constexpr,
 ) -> None:
+    """A tile of keys has `WORDS` words of the mask. With none, attention is causal."""
     DTYPE: gl.constexpr = q.dtype.element_ty
     KEYS: gl.constexpr = value_source.block_type.shape[0]
-    CHUNKS: gl.constexpr = NOPE // CHUNK + 1
     upper = gl.allocate_shared_memory(DTYPE, [CHUNKS, ROWS, CHUNK], SHARED)
     lower = gl.allocate_shared_memory(DTYPE, [CHUNKS, ROWS, CHUNK], SHARED)
     key_buffers = gl.allocate_shared_memory(DTYPE, [STAGES * CHUNKS, KEYS, CHUNK], SHARED)
     value_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, value_source.block_type.shape[1]], SHARED)
     keys = key_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
     values = value_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
-    turns, block, tensors = _barriers(2, 1), query_blocks + 6 * gl.program_id(0), (q, out, lse)
+    turns, block, tensors = _barriers(2, 1), query_blocks + 6 * gl.program_id(0), (q, out, lse, mask, mask_stride)
     fence_async_shared()
     gl.warp_specialize(
         [
             (
                 _consume,
-                (gl.constexpr(0), tensors, upper, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG),
+                (gl.constexpr(0), tensors, upper, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG, WORDS),
             ),
             (
                 _consume,
-                (gl.constexpr(1), tensors, lower, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG),
+                (gl.constexpr(1), tensors, lower, keys, values, turns, block, scale, HEADS, Q_STRIDE, PING_PONG, WORDS),
             ),
             (_feed, ((nope_source, rope_source, value_source), keys, values, block, NOPE)),
         ],
@@ -230,17 +261,20 @@ def attend_pass(
     scale: float,
     out: Tensor,
     lse: Tensor,
+    mask: Tensor | None,
     query_blocks: Tensor,
     tile: AttentionTile,
 ) -> None:
     """`scale` gives scores to the base 2."""
     (_, heads, value), chunk = out.shape, CHUNK.value
     sources = (expanded, chunk), (latents[:, -chunk:], chunk), (expanded, value)
+    bits, words = (query_blocks, 0) if mask is None else (mask, tile.keys // 32)  # a partition takes no None
     launch(
         _mla_prefill_hopper,
         (query_blocks.shape[0], heads),
         *(q, *(TensorDescriptor.from_tensor(source, [tile.keys, dim], _SWIZZLED) for source, dim in sources)),
-        *(query_blocks, out, lse, scale, heads, q.stride(0), q.shape[2] - chunk, tile.stages, tile.ping_pong),
+        *(query_blocks, out, lse, bits, bits.stride(0), scale, heads, q.stride(0)),
+        *(expanded.shape[1] // heads - value, q.shape[2] // chunk, tile.stages, tile.ping_pong, words),
         num_warps=4,
         maxnreg=168,
     )

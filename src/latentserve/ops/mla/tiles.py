@@ -45,5 +45,5 @@ def hopper_decode_takes(heads: int, latent_dim: int, rope_dim: int) -> bool:
 
 
 def hopper_prefill_takes(q: Tensor, rope_dim: int, v_dim: int) -> bool:
-    known = rope_dim == 64 and (q.shape[2], v_dim) in ((192, 128), (256, 256))
+    known = rope_dim in (0, 64) and (q.shape[2], v_dim) in ((192, 128), (256, 256))
     return known and q.stride(1) == q.shape[2] and q.stride(0) % 8 == 0

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latentserve.layers.expert_pool import PooledLayer
 from latentserve.models.decoder import Decoder
+from latentserve.ops.sparse.reference import MOST_SELECTED
 from latentserve.protocol.request import Sampling
 from latentserve.protocol.step import DECODE_SPAN, MOST_VERIFIED, Admission, Plan, Work
 from latentserve.runner.runner import Runner
@@ -58,6 +59,8 @@ def every_variant(runner: Runner, token_budget: int) -> Iterator[Plan]:
         for span in {-(-size // slots), min(size, DECODE_SPAN), min(size, length)}:
             for cached in (False, True):
                 yield Plan(_spans(size, span, slots, length if cached else 0))
+    # Sparse attention masks a long span that lies a little beyond the rows that are always selected.
+    yield Plan(_spans(token_budget, min(token_budget, length), slots, min(length, MOST_SELECTED)))
     yield from heaviest(runner, token_budget)
 
 
