@@ -14,7 +14,7 @@ from latentserve.ops.batch import Batch, Span
 from latentserve.ops.gemm.tiles import pick
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla import prefill_hopper, tiles
-from latentserve.ops.mla.prefill import plan_passes
+from latentserve.ops.mla.passes import plan_passes
 from latentserve.ops.mla.reference import mla_decode
 from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.weight import Weight
@@ -39,10 +39,10 @@ def prefill(heads: int, sequences: int, length: int, nope: int = 128, value: int
     """On keys and values that are already expanded."""
     tokens, tile = sequences * length, pick(tiles.PREFILL_HOPPER, value)
     spans = [Span(slot, 0, length, slot * length) for slot in range(sequences)]
-    ((_, blocks),) = plan_passes(spans, tokens, tile.queries, torch.device("cuda"))
+    ((_, blocks),) = plan_passes(spans, tokens, tile.queries, 0, torch.device("cuda")).passes
     inputs = rand(tokens, heads, nope + 64), rand(tokens, heads * (nope + value)), rand(tokens, 576)
     outputs = rand(tokens, heads, value), rand(tokens, heads).float()
-    call = partial(prefill_hopper.attend_pass, *inputs, 0.1, *outputs, blocks, tile)
+    call = partial(prefill_hopper.attend_pass, *inputs, 0.1, *outputs, None, blocks, tile)
     flops = sequences * heads * length**2 * (nope + 64 + value)
     return Case(f"MLA prefill, {heads} heads, {sequences} x {length}", [call], 0, flops)
 

@@ -171,6 +171,21 @@ def test_expanded_attention_in_several_passes(monkeypatch, dtype):
     check_expanded([(0, 17), (200, 140)], *HEADS[0], dtype)
 
 
+@pytest.mark.parametrize("scratch", [1 << 30, 1], ids=["one pass", "several"])
+@pytest.mark.parametrize(("heads", "nope", "value"), HEADS[:2] if ON_GPU else [(1, 128, 128)])
+def test_few_queries_split_a_long_context(monkeypatch, scratch, heads, nope, value):
+    from latentserve.ops.mla.decode import merge
+
+    rows = 3 * 128 * (heads * (nope + value) + RANK + ROTARY) * DTYPE.itemsize
+    monkeypatch.setattr("latentserve.ops.mla.prefill.SCRATCH_BYTES", max(scratch, rows * (9 if ON_GPU else 1)))
+    monkeypatch.setattr("latentserve.ops.mla.passes.SHORTEST_SPLIT", 100)
+    merged = []
+    monkeypatch.setattr("latentserve.ops.mla.prefill.merge", lambda *args: merged.append(merge(*args)))
+    # The last split of the long span begins after its first queries.
+    check_expanded([(9, 1), (0, 17), (3000, 120)] if ON_GPU else [(9, 1), (0, 17), (700, 20)], heads, nope, value)
+    assert merged
+
+
 @pytest.mark.parametrize("hopper", [True, False] if ON_GPU else [False], ids=lambda own: "own" if own else "others")
 @pytest.mark.parametrize(("nope", "rotary", "value"), [(128, 64, 128), (192, 64, 256), (256, 0, 256)])
 @pytest.mark.parametrize("dtype", [DTYPE, torch.float8_e4m3fn])

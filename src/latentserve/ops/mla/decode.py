@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import Batch
-from latentserve.ops.gemm.tiles import pick
+from latentserve.ops.gemm.tiles import ANY, pick
 from latentserve.ops.kv.kernels import as_bytes, load_unscaled
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla import tiles
@@ -188,11 +188,14 @@ def _merge_splits(
     tl.store(out + (token * HEADS + head) * RANK + columns, acc / tl.maximum(total, 1.0))
 
 
-def merge(partial: Tensor, lse: Tensor, of_token: Tensor) -> Tensor:
-    """Weigh each token's splits, [splits, heads, rank], by their LSEs, which are to the base 2."""
+def merge(partial: Tensor, lse: Tensor, of_token: Tensor, out: Tensor | None = None) -> Tensor:
+    """Weigh each token's splits, [splits, heads, rank], by their LSEs, which are to the base 2.
+
+    A prefill span gives `out`. One tile serves those, since their lengths do not follow from the step's.
+    """
     tokens, (_, heads, rank) = of_token.shape[0], partial.shape
-    out = partial.new_empty(tokens, heads, rank)
-    splits, block, warps, eager = pick(tiles.MERGE, tokens)
+    splits, block, warps, eager = pick(tiles.MERGE, tokens if out is None else ANY)
+    out = partial.new_empty(tokens, heads, rank) if out is None else out
     block = min(block, rank)
     arguments = partial, lse, of_token, out, heads, rank, splits, block, eager
     launch(_merge_splits, (tokens, heads, rank // block), *arguments, num_warps=warps, pdl=True)

@@ -1,58 +1,32 @@
 """MLA prefill: the expanded form.
 
 The contexts are gathered from the cache and expanded in passes of bounded size. A span whose context takes several
-passes carries its result and LSE (log-sum-exp) from each to the next.
+passes carries its result and LSE (log-sum-exp) from each to the next. With too few queries to fill the GPU, the keys
+are split instead, and the results merged at the end.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
+from latentserve.ops.batch import SCRATCH_BYTES, Batch
 from latentserve.ops.gemm.kernels import long_linear
 from latentserve.ops.gemm.tiles import pick
 from latentserve.ops.kv.kernels import as_bytes, load_unscaled
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla import tiles
-from latentserve.ops.runtime.dispatch import to_device
+from latentserve.ops.mla.decode import merge
+from latentserve.ops.mla.passes import KEY_RUN, plan_passes
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
 from latentserve.ops.runtime.policy import policy, try_hopper
 from latentserve.ops.weight import Weight
 
-# Gathered contexts are padded with zeros to a multiple of this, so that keys are loaded without masks.
-_KEY_RUN = 128
 _HOPPER_PASS = "latentserve.ops.mla.prefill_hopper:attend_pass"
-
-
-class Pass(NamedTuple):
-    key_runs: Tensor  # [runs, 3]: slot, first position, the context's length
-    query_blocks: Tensor  # [blocks, 6]: row, position and count of the queries, then the same of their keys
-
-
-def plan_passes(spans: list[Span], runs_per_pass: int, queries: int, device: torch.device) -> list[Pass]:
-    passes: list[tuple[list[tuple[int, ...]], list[tuple[int, ...]]]] = [([], [])]
-    for span in spans:
-        start = 0
-        while start < span.end:
-            if len(passes[-1][0]) == runs_per_pass:
-                passes.append(([], []))
-            runs, blocks = passes[-1]
-            end = min(span.end, start + (runs_per_pass - len(runs)) * _KEY_RUN)
-            for done in range(0, span.length, queries):
-                position, count = span.start + done, min(queries, span.length - done)
-                if (keys := min(end, position + count) - start) > 0:
-                    blocks.append((span.row + done, position, count, len(runs) * _KEY_RUN, start, keys))
-            runs += [(span.slot, position, end) for position in range(start, end, _KEY_RUN)]
-            start = end
-    # The longest blocks go first, so that the GPU does not end on them.
-    return [
-        Pass(to_device(runs, device), to_device(sorted(blocks, key=lambda block: -block[5]), device))
-        for runs, blocks in passes
-    ]
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -108,7 +82,7 @@ def _mla_prefill(
 ) -> None:
     """A head_dim such as 192 is no power of two, so a key's first `NOPE` values are taken as a head and a tail."""
     STRIDE: tl.constexpr = HEADS * (NOPE + V_DIM)
-    block, head = query_blocks + 6 * tl.program_id(0), tl.program_id(1)
+    block, head = query_blocks + 8 * tl.program_id(0), tl.program_id(1)
     lane, keys = tl.arange(0, QUERIES), tl.arange(0, KEYS)
     rows, position, real = tl.load(block).to(tl.int64) + lane, tl.load(block + 1), lane < tl.load(block + 2)
     key_row, key_start, key_count = tl.load(block + 3).to(tl.int64), tl.load(block + 4), tl.load(block + 5)
@@ -123,7 +97,9 @@ def _mla_prefill(
         tail = NOPE_HEAD + tl.arange(0, NOPE_TAIL)[None, :]
         q_tail = tl.load(q + tail, real[:, None] & (tail < NOPE), other=0.0)
 
-    places, resumed = rows * HEADS + head, real & (key_start > 0)
+    splits = tl.load(block + 7)
+    places = (tl.load(block + 6).to(tl.int64) + lane * splits) * HEADS + head
+    resumed = real & (key_start > 0) & (splits == 1)
     row_max = tl.load(lse + places, resumed, other=-1e30)
     total = resumed.to(tl.float32)
     acc = tl.load(out + places[:, None] * V_DIM + value, resumed[:, None], other=0.0).to(tl.float32)
@@ -152,7 +128,7 @@ def _mla_prefill(
             row_max, total = new_max, total * decay + tl.sum(probs, 1)
             values = tl.load(key_rows + NOPE + value)
             acc = tl.dot(probs.to(values.dtype), values, acc * decay[:, None])
-    total = tl.where(total == 0, 1.0, total)  # a mask may hide all of a token's first pass
+    total = tl.where(total == 0, 1.0, total)  # a token may see none of these keys
     tl.store(out + places[:, None] * V_DIM + value, acc * (1 / total)[:, None], real[:, None])
     tl.store(lse + places, row_max + tl.log2(total), real)
 
@@ -166,8 +142,9 @@ def attend_pass(
     lse: Tensor,
     mask: Tensor | None,
     query_blocks: Tensor,
+    tile: tiles.AttentionTile,
 ) -> None:
-    (_, heads, value), tile = out.shape, tiles.PREFILL
+    _, heads, value = out.shape
     nope = expanded.shape[1] // heads - value
     rope, front = q.shape[2] - nope, max(power_of_two(nope + 1) // 2, 16)
     tail = max(power_of_two(nope - front), 16) if nope > front else 0
@@ -187,22 +164,29 @@ def mla_prefill(
 ) -> None:
     q, rank, row_dim = dense_rows(q), kv_up.columns, cache.values.shape[1]
     hopper = policy().gluon and tiles.hopper_prefill_takes(q, row_dim - rank, out.shape[2])
-    tile = pick(tiles.PREFILL_HOPPER, out.shape[2]) if hopper else tiles.PREFILL
-    runs = cdiv(SCRATCH_BYTES, (kv_up.rows + row_dim) * q.element_size() * _KEY_RUN)
+    runs = cdiv(SCRATCH_BYTES, (kv_up.rows + row_dim) * q.element_size() * KEY_RUN)
 
-    def passes(queries: int) -> list[Pass]:
-        return batch.once(("passes", runs, queries), lambda: plan_passes(batch.prefill_spans, runs, queries, q.device))
+    def attend(tile: tiles.AttentionTile, attend_pass: Callable[..., bool | None]) -> bool:
+        room = policy().multiprocessors / q.shape[1] if mask is None else 0  # a masked span fills the GPU
+        settings = runs, tile.queries, room
+        plan = batch.once(("passes", *settings), lambda: plan_passes(batch.prefill_spans, *settings, q.device))
+        results = out.new_empty(plan.partial_rows, *out.shape[1:]) if plan.splits else out
+        lse = results.new_empty(results.shape[:2], dtype=torch.float32)
+        for key_runs, query_blocks in plan.passes:
+            latents = q.new_empty(key_runs.shape[0] * KEY_RUN, row_dim)
+            launch(
+                _gather,
+                (key_runs.shape[0], KEY_RUN // 16),
+                *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0)),
+                *(latents, rank, row_dim - rank, batch.page_size, KEY_RUN, 16),
+            )
+            rest = latents, scale * LOG2_E.value, results, lse, mask, query_blocks, tile
+            if attend_pass(q, long_linear(latents[:, :rank], kv_up), *rest) is False:
+                return False
+        for span, of_token in zip(batch.prefill_spans, plan.splits, strict=False):
+            merge(results, lse, of_token, out[span.rows])
+        return True
 
-    lse, variant = q.new_empty(q.shape[:2], dtype=torch.float32), (q.shape[1:], q.stride(0), mask is None)
-    for index, (key_runs, query_blocks) in enumerate(passes(tile.queries)):
-        latents = q.new_empty(key_runs.shape[0] * _KEY_RUN, row_dim)
-        launch(
-            _gather,
-            (key_runs.shape[0], _KEY_RUN // 16),
-            *(key_runs, as_bytes(cache.values), cache.scales, batch.page_table, batch.page_table.stride(0), latents),
-            *(rank, row_dim - rank, batch.page_size, _KEY_RUN, 16),
-        )
-        arguments = q, long_linear(latents[:, :rank], kv_up), latents, scale * LOG2_E.value, out, lse, mask
-        if not (hopper and try_hopper(_HOPPER_PASS, variant, *arguments, query_blocks, tile)):
-            attend_pass(*arguments, passes(tiles.PREFILL.queries)[index].query_blocks)
-        del arguments  # the expanded keys and values, before the next pass allocates its own
+    on_hopper = partial(try_hopper, _HOPPER_PASS, (q.shape[1:], q.stride(0), mask is None))
+    if not (hopper and attend(pick(tiles.PREFILL_HOPPER, out.shape[2]), on_hopper)):
+        attend(tiles.PREFILL, attend_pass)

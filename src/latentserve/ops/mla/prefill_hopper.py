@@ -25,6 +25,10 @@ _SWIZZLED = gl.NVMMASharedLayout(128, 16)
 SHARED = gl.constexpr(_SWIZZLED)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 BY_COLUMN = gl.constexpr(gl.SliceLayout(0, COPIES.value))
+# A score, or minus infinity if its bit is clear. Written as `where`, the predicates get packed, which costs more.
+_HIDE = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; selp.b32 $0, $1, 0xFF800000, p; }"
+)
 
 
 @gluon.jit
@@ -101,11 +105,11 @@ def _softmax(
     """`position` is each query's own, counted from the tile's first key. `words`, if any, have a bit for each key."""
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     if len(words) > 0:
-        # A thread's keys are known but for their lowest three bits, so these choices cost no instruction.
-        bits = words[0][:, None] >> keys % 8
+        # The compiler knows which word a register's key is in, so these choices cost no instruction.
+        bits = words[0][:, None] + gl.zeros_like(keys)
         for word in gl.static_range(1, len(words)):
-            bits = gl.where(keys // 32 == word, words[word][:, None] >> keys % 8, bits)
-        scores = gl.where(bits & 1 << (keys & 24) != 0, scores, float("-inf"))
+            bits = gl.where(keys // 32 == word, words[word][:, None], bits)
+        scores = gl.inline_asm_elementwise(_HIDE, "=r,r,r,r", [scores, bits, 1 << keys % 32], gl.float32, True, 1)
     elif CAUSAL:
         scores = gl.where(keys <= position[:, None], scores, float("-inf"))
     new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
@@ -150,13 +154,15 @@ def _consume(
     barrier()
 
     lanes, wide = HALF * ROWS + gl.arange(0, ROWS, BY_SCORE), HALF * ROWS + gl.arange(0, ROWS, BY_ACC)[:, None]
-    lse += (first_row + lanes) * HEADS + head
+    out_row, splits = gl.load(block + 6).to(gl.int64), gl.load(block + 7)
+    lse += (out_row + lanes * splits) * HEADS + head
     out += head * V_DIM
     columns = gl.arange(0, V_DIM, gl.SliceLayout(0, ACC))[None, :]
-    resumed = (lanes < count) & (key_start > 0)
+    resumes = (key_start > 0) & (splits == 1)
+    resumed = (lanes < count) & resumes
     row_max, total = gl.load(lse, resumed, -1e30), resumed.to(gl.float32)
-    earlier = out + (first_row + wide) * (HEADS * V_DIM) + columns
-    acc = gl.load(earlier, (wide < count) & (key_start > 0), 0.0).to(gl.float32)
+    earlier = out + (out_row + wide) * (HEADS * V_DIM) + columns
+    acc = gl.load(earlier, (wide < count) & resumes, 0.0).to(gl.float32)
 
     mask += (first_row + lanes) * mask_stride + key_start // 32
 
@@ -192,8 +198,8 @@ def _consume(
     acc *= gl.convert_layout(decay, BY_ACC, assert_trivial=True)[:, None]
     acc, probs = warpgroup_mma_wait(0, deps=[_start_values(probs, values, tiles - 1, acc), probs])
     # Worked out afresh: Triton 3.9 would keep the first load's addresses in registers through the loop, and spill.
-    out += (gl.load(block, volatile=True).to(gl.int64) + wide) * (HEADS * V_DIM) + columns
-    total = gl.where(total == 0, 1.0, total)  # a mask may hide all of a token's first pass
+    out += (gl.load(block + 6, volatile=True).to(gl.int64) + wide * splits) * (HEADS * V_DIM) + columns
+    total = gl.where(total == 0, 1.0, total)  # a token may see none of these keys
     gl.store(out, acc * gl.convert_layout(1 / total, BY_ACC, assert_trivial=True)[:, None], wide < count)
     gl.store(lse, row_max + gl.log2(total), lanes < count)
 
@@ -235,7 +241,7 @@ def _mla_prefill_hopper(
     value_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, value_source.block_type.shape[1]], SHARED)
     keys = key_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
     values = value_buffers, _barriers(STAGES, 1), _barriers(STAGES, 2)
-    turns, block, tensors = _barriers(2, 1), query_blocks + 6 * gl.program_id(0), (q, out, lse, mask, mask_stride)
+    turns, block, tensors = _barriers(2, 1), query_blocks + 8 * gl.program_id(0), (q, out, lse, mask, mask_stride)
     fence_async_shared()
     gl.warp_specialize(
         [

@@ -7,7 +7,7 @@ from latentserve.ops.batch import Batch
 from latentserve.ops.runtime.dispatch import operation
 from latentserve.ops.sparse.reference import Selection
 
-_KEY_RUN = 128  # the attention kernels read a mask for up to this many keys at once
+_WORD_RUN = 128  # the attention kernels read a mask for up to this many keys at once
 
 
 def selection_mask(selection: Selection, batch: Batch, pages: int) -> Tensor:
@@ -16,7 +16,7 @@ def selection_mask(selection: Selection, batch: Batch, pages: int) -> Tensor:
     Only the prefill spans' rows are filled. `pages` is the size of the cache.
     """
     longest = max(span.end for span in batch.prefill_spans)
-    mask = batch.positions.new_zeros(len(batch.positions), -(-longest // _KEY_RUN) * _KEY_RUN // 32)
+    mask = batch.positions.new_zeros(len(batch.positions), -(-longest // _WORD_RUN) * _WORD_RUN // 32)
     places = batch.once("page places", lambda: _page_places(batch, pages))
     for span in batch.prefill_spans:
         set_bits(selection.tokens(span.rows), places, batch.page_size, mask[span.rows])
