@@ -8,15 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.batch import Batch
+from latentserve.ops.gemm.tiles import ANY, Table, pick
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.quant.e4m3 import SMALLEST_RANGE, loadable, narrow, widen
+from latentserve.ops.quant.e4m3 import loadable, narrow, row_range, widen
 from latentserve.ops.rope.reference import Rope
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
-from latentserve.ops.runtime.policy import policy
+from latentserve.ops.runtime.policy import ON_GPU, policy
 from latentserve.ops.sparse.reference import IndexQueries, LayerNorm, spans_within
 
-_QUERY_HEADS = 16  # that one program prepares
+# Heads that one program prepares. Few tokens need more programs; many are better off sharing their angles.
+QUERY_HEADS: Table[int] = [(64, 16), (ANY, 64)]
 
 
 class Tiles(NamedTuple):
@@ -59,12 +61,17 @@ def _rotation(
 
 
 @triton.jit
+def _to_e4m3(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype) if ON_GPU and dtype != tl.uint8 else narrow(x, dtype)
+
+
+@triton.jit
 def _store_rows(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Store x, [rows, head_dim] float32, and return the scale of each row."""
     dtype: tl.constexpr = pointers.dtype.element_ty
     if dtype.primitive_bitwidth == 8:
-        scales = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_RANGE) / 448.0
-        tl.store(pointers, narrow(x / scales[:, None], dtype), mask)
+        scales = tl.reshape(row_range(x), [x.shape[0]]) / 448.0
+        tl.store(pointers, _to_e4m3(x * (1 / scales)[:, None], dtype), mask)
     else:
         scales = tl.full([x.shape[0]], 1.0, tl.float32)
         tl.store(pointers, x, mask)
@@ -88,16 +95,18 @@ def _store_index_keys(
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
 ) -> None:
-    pdl_wait_and_launch()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
     partners, cos, sin = _rotation(tl.load(positions + token), frequencies, magnitude, HEAD_DIM, 0, PAIRS, ADJACENT)
+    gains, offsets = tl.load(weight + columns), tl.load(bias + columns)
+    partner_gains, partner_offsets = tl.load(weight + partners), tl.load(bias + partners)
+    row = tl.load(cache_rows + token + tl.arange(0, 1))
+    pdl_wait_and_launch()
     x = tl.load(keys + token * key_stride + columns).to(tl.float32)
     partner = tl.load(keys + token * key_stride + partners).to(tl.float32)
     mean = tl.sum(x) / HEAD_DIM
     inverse = tl.rsqrt(tl.sum((x - mean) * (x - mean)) / HEAD_DIM + eps)
-    x = (x - mean) * inverse * tl.load(weight + columns) + tl.load(bias + columns)
-    partner = (partner - mean) * inverse * tl.load(weight + partners) + tl.load(bias + partners)
-    row = tl.load(cache_rows + token + tl.arange(0, 1))
+    x = (x - mean) * inverse * gains + offsets
+    partner = (partner - mean) * inverse * partner_gains + partner_offsets
     places = values + row[:, None] * HEAD_DIM + columns
     scale = _store_rows(places, (x * cos + partner * sin)[None, :], row[:, None] >= 0)
     if scales is not None:
@@ -135,15 +144,24 @@ def _index_queries(
     ADJACENT: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    pdl_wait_and_launch()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     real = heads < HEADS
     partners, cos, sin = _rotation(tl.load(positions + token), frequencies, magnitude, HEAD_DIM, START, PAIRS, ADJACENT)
     q += token * token_stride + heads[:, None] * head_stride
-    x = tl.load(q + columns, real[:, None], 0.0) * cos + tl.load(q + partners, real[:, None], 0.0) * sin
-    scales = _store_rows(out + (token * HEADS + heads[:, None]) * HEAD_DIM + columns, x, real[:, None])
+    pdl_wait_and_launch()
+    x = tl.load(q + columns, real[:, None], 0.0)
     weight = tl.load(weights + token * weight_stride + heads, real).to(tl.float32)
+    if ADJACENT:
+        even, odd = tl.split(tl.reshape(x, [BLOCK_HEADS, HEAD_DIM // 2, 2]))
+        partner = tl.reshape(tl.join(odd, even), x.shape)
+    else:
+        if PAIRS % 8 == 0 and START % 8 == 0:  # the same, in a form that the compiler loads eight at a time
+            run = columns // 8 - START // 8
+            partners = (tl.where((run >= 0) & (run < PAIRS // 4), run ^ PAIRS // 8, run) + START // 8) * 8 + columns % 8
+        partner = tl.load(q + partners, real[:, None], 0.0)
+    x = x * cos + partner * sin
+    scales = _store_rows(out + (token * HEADS + heads[:, None]) * HEAD_DIM + columns, x, real[:, None])
     tl.store(out_weights + token * HEADS + heads, weight * gain * scales, real)
 
 
@@ -152,12 +170,13 @@ def index_queries(
 ) -> IndexQueries:
     tokens, heads, head_dim = q.shape
     out = IndexQueries(q.new_empty(q.shape, dtype=dtype), q.new_empty(tokens, heads, dtype=torch.float32))
+    block = min(pick(QUERY_HEADS, tokens), power_of_two(heads))
     launch(
         _index_queries,
-        (tokens, cdiv(heads, _QUERY_HEADS)),
+        (tokens, cdiv(heads, block)),
         *(q, q.stride(0), q.stride(1), weights, weights.stride(0), gain, rope.frequencies, rope.magnitude, positions),
         *(loadable(out.values), out.weights, heads, head_dim, rope_start, len(rope.frequencies), rope.adjacent),
-        _QUERY_HEADS,
+        block,
         pdl=True,
     )
     return out
