@@ -36,6 +36,7 @@ class Block(ABC):
     mhc: StreamMixer | None = None  # the hyper-connection that replaces its residual connection, if any
     depth: DepthConnection | None = None  # or the attention over depth that does. All blocks then have one.
     is_whole = False  # if so, it sums over the ranks and adds the residual by itself
+    dense_context: int | None = None  # if it selects rows: it has less to do while `Batch.max_context` is at most this
 
     @property
     @abstractmethod

@@ -37,6 +37,7 @@ class SparseMLA(MLA):
         """A `shared` layer has no indexer. It reads, in its own cache, the rows that the latest indexer selected."""
         super().__init__(builder, config, norm)
         self.top_k, self.indexer = indexer.top_k, None
+        self.dense_context = self.top_k
         self.always_selects = False  # also in a step of short contexts, for those that read `batch.selection` later
         if not shared:
             self.q_kv = self.q_kv.with_plain_input()  # like the indexer's own projections, since it feeds them

@@ -55,13 +55,13 @@ class Batch:
     num_decode_spans: int
     num_decode_tokens: int
     prefill_spans: list[Span]
-    max_context: int  # no span ends past this; in a graph it is `max_model_len`
+    max_context: int  # no span ends past this; in a graph it is the most that the graph serves
     cuts: Sequence[Cut] = ()  # at most one in a span
     peer_tokens: Sequence[int] = ()  # of each replica that exchanges tokens; if empty, all have as many as this one
     leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
     selection: tuple[Tensor, Tensor] | None = None  # the latest indexer's `Selection`, set within `by_span`
     handed_on: dict[str, Tensor] = field(default_factory=dict)  # likewise for later layers; each is [tokens, width]
-    selection_mask: Tensor | None = None  # the same for `mla_prefill`, once a layer has needed it
+    selection_mask: Tensor | None = None  # `selection` as `mla_prefill` takes it, once a layer has needed it
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

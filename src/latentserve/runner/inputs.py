@@ -41,7 +41,7 @@ class SampleRows(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """What layers learn of a step from the host. A graph knows only the longest context that there can be."""
+    """What layers learn of a step from the host. A graph knows only the longest context that it serves."""
 
     max_context: int
     prefill_spans: Sequence[Span] = ()

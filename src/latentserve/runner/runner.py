@@ -6,6 +6,7 @@ the device, in the `Frontier`, and the next step starts from there, so overlap s
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -71,6 +72,8 @@ class Runner:
                     Proposer(drafter, *tables) if isinstance(drafter, Drafter) else BlockProposer(drafter, *tables)
                 )
         self.graphs: list[Graph] = []
+        self.dense_graphs: list[Graph] = []  # for steps whose contexts are so short that no indexer has to select
+        self._dense_context = min(filter(None, (block.dense_context for block in decoder.blocks)), default=0)
         self.piecewise_graphs: dict[int, PiecewiseGraph] = {}  # by size
         self._held: dict[int, Tensor] = {}  # by slot: the logits, [vocabulary], whose mask was late
         # What `forward` leaves for `sample`:
@@ -83,11 +86,13 @@ class Runner:
         return graph_shapes(min(max(slots, min(slots * (self.max_drafts + 1), MOST_VERIFIED)), token_budget), slots)
 
     def capture_graphs(self, shapes: list[Shape]) -> None:
-        def forward(packed: Tensor, shape: Shape) -> Tensor:
-            return self.decoder.forward(self._batch(packed, shape, Outline(self.max_length)), self.cache)
+        def forward(context: int, packed: Tensor, shape: Shape) -> Tensor:
+            return self.decoder.forward(self._batch(packed, shape, Outline(context)), self.cache)
 
         with self._computing():
-            self.graphs = capture(shapes, forward, self.device)
+            self.graphs = capture(shapes, partial(forward, self.max_length), self.device)
+            if 0 < self._dense_context < self.max_length:
+                self.dense_graphs = capture(shapes, partial(forward, self._dense_context), self.device)
             if self.proposer:
                 self.proposer.capture_graphs(self.graphs, self.max_length)
 
@@ -100,8 +105,10 @@ class Runner:
     def forward(self, plan: Plan) -> None:
         with self._computing():
             self._prepare(plan)
-            graphs = [] if plan.peer_has_prefill else self.graphs
-            step = load(StepInputs(plan.work, plan.orders.cuts, plan.peer_tokens), graphs, self.device)
+            inputs, graphs = StepInputs(plan.work, plan.orders.cuts, plan.peer_tokens), self.graphs
+            if self.dense_graphs and inputs.outline.max_context <= self._dense_context:
+                graphs = self.dense_graphs
+            step = load(inputs, [] if plan.peer_has_prefill else graphs, self.device)
             if self.frontier:
                 step.resume(self.frontier, lookahead=0)
             hidden = self._run(step)
