@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latentserve.errors import ConfigError
 from latentserve.ops.batch import Batch
+from latentserve.ops.gemm.tiles import ANY, Table, pick
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOWEST_KEY, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -20,7 +21,8 @@ from latentserve.ops.sparse.reference import Selection
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the highest level
 LEAST_KEPT = 256
-VALUES_PER_THREAD = 16
+# By the number of tokens. Many are faster with small programs, of which several share a multiprocessor.
+VALUES_PER_THREAD: Table[int] = [(128, 16), (ANY, 64)]
 GUESSES = tl.constexpr(16)  # the search's steps by interpolation; bisection then ends any search in 32 more
 
 
@@ -98,16 +100,28 @@ def _cutoff(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best(values: tl.tensor, k: tl.tensor, low: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of values, [groups, 4]: which are the k best, their places in a list of them, and a bound that they all reach."""
-    low = _cutoff(values, k, low)
-    # One scan counts the better values in its low half and the tied ones in its high half.
-    marks = (values > low).to(tl.int32) + ((values == low).to(tl.int32) << 16)
+def _places(marked: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many of [groups, 4] are marked before each, and in all."""
+    marks = marked.to(tl.int32)
     by_group = tl.sum(marks, 1)
-    before = (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(marks, 1) - marks
-    ties_taken = k - (tl.sum(by_group) & 0xFFFF)
-    taken = (values > low) | ((values == low) & (before >> 16 < ties_taken))
-    return taken, (before & 0xFFFF) + tl.minimum(before >> 16, ties_taken), low
+    return (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(marks, 1) - marks, tl.sum(by_group)
+
+
+@triton.jit
+def _keep_best(
+    values: tl.tensor, groups: tl.tensor, k: tl.tensor, low: tl.tensor, scratch: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The indices in their level of the groups' k best values, ascending, and a bound that those reach."""
+    low = _cutoff(values, k, low)
+    surplus = tl.sum((values >= low).to(tl.int32)) - k
+    if surplus > 0:  # the last of the values that tie at the cutoff lose
+        before, ties = _places(values == low)
+        values -= ((values == low) & (before >= ties - surplus)).to(tl.int32)
+    places, _ = _places(values >= low)
+    tl.store(scratch + places, groups[:, None] * 4 + tl.arange(0, 4), values >= low)
+    tl.debug_barrier()
+    in_order = tl.arange(0, groups.shape[0])
+    return tl.load(scratch + in_order, in_order < k, 0), low
 
 
 @triton.jit(do_not_specialize=["first", "chunks"])
@@ -144,27 +158,17 @@ def _descend(
         top = 0
         for level in tl.static_range(LEVELS):
             top += (length > (4 * KEPT << 2 * level)).to(tl.int32)
-        groups, low = in_order, LOWEST_KEY + 1
-        for level in range(top, 0, -1):
-            level_length = ((length - 1) >> 2 * level) + 1
-            values = _groups_of_four(maxima + row * maxima_stride + _level_start(chunks, level), groups, level_length)
-            groups, low = _keep_best(values, groups, KEPT, low, lists)
-        entries, _ = _keep_best(_groups_of_four(scores + row * score_stride, groups, length), groups, K, low, lists)
+        low = LOWEST_KEY + 1
+        for level in range(top, -1, -1):
+            if level > 0:
+                start = maxima + row * maxima_stride + _level_start(chunks, level)
+                values = _groups_of_four(start, entries, ((length - 1) >> 2 * level) + 1)
+            else:
+                values = _groups_of_four(scores + row * score_stride, entries, length)
+            entries, low = _keep_best(values, entries, tl.where(level > 0, KEPT, K), low, lists)
     chosen = in_order < tl.minimum(length, K)
     pages = tl.load(page_table + entries // PER_PAGE, chosen)
     tl.store(rows + token * K + in_order, pages * PER_PAGE + entries % PER_PAGE, chosen)
-
-
-@triton.jit
-def _keep_best(
-    values: tl.tensor, groups: tl.tensor, k: tl.tensor, low: tl.tensor, scratch: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The indices in their level of the groups' k best values, ascending, and a bound that those reach."""
-    taken, places, low = _best(values, k, low)
-    tl.store(scratch + places, groups[:, None] * 4 + tl.arange(0, 4), taken)
-    tl.debug_barrier()
-    in_order = tl.arange(0, groups.shape[0])
-    return tl.load(scratch + in_order, in_order < k, 0), low
 
 
 def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: Selection) -> None:
@@ -185,5 +189,5 @@ def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: 
         *(*levels, maxima.new_empty(count, kept), batch.page_table, batch.page_table.stride(0), *out),
         *(batch.page_size // ratio, k, ratio, kept),
         pdl=True,
-        num_warps=min(16, 4 * kept // (32 * VALUES_PER_THREAD)),
+        num_warps=min(max(4 * kept // (32 * pick(VALUES_PER_THREAD, count)), 1), 16),
     )
