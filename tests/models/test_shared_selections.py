@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.shapes import shape, write_shape
+from latentserve.layers.sparse_attention import SparseMLA
 from latentserve.models.decoder import Decoder
 from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
@@ -34,6 +35,15 @@ def test_matches_transformers_on_both_sides_of_top_k(checkpoint, poisoned_memory
     repeated = generate(llm, prompts[-1:], max_tokens=2)
     assert repeated[0].num_cached_tokens == 64
     checkpoint.assert_matches(repeated)
+
+
+def test_masked_spans_match_transformers_beside_gathering_ones(checkpoint, monkeypatch, poisoned_memory):
+    masked = []
+    monkeypatch.setattr(SparseMLA, "_masks", lambda _, span: masked.append(span.length > 25) or masked[-1])
+    llm, (prompt, other) = checkpoint.llm(max_num_batched_tokens=100), random_prompts(150, 20)
+    prompts = [other, prompt, prompt[:70] + other * 2, prompt[:70] + other[:14]]  # the last three share a page
+    checkpoint.assert_matches(generate(llm, prompts, max_tokens=3))
+    assert set(masked) == {False, True}
 
 
 def test_a_selection_crosses_stages_within_the_gaps_of_piecewise_graphs(checkpoint, monkeypatch, poisoned_memory):

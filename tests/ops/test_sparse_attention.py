@@ -54,6 +54,11 @@ def test_two_sources_and_sinks(decode, poisoned_memory):
         assert_kernel_matches(rand(len(counts), heads, WIDTH), None, sources, 0.1, sinks, decode=decode)
 
 
+def test_a_short_prefill_splits_long_lists(poisoned_memory):
+    arguments = rand(3, 8, WIDTH), rand(3, 8, ROTARY), [source([300, 0, 70], [WIDTH, ROTARY])], 0.1
+    assert_close(sparse_attention.kernel(*arguments, most_rows=2048), sparse_attention.reference(*arguments))
+
+
 @on_every_card
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
 def test_eight_bit_rows(dtype, poisoned_memory):

@@ -86,7 +86,7 @@ class SparseMLA(MLA):
         for run in runs:
             sources, decode = [(rows, selection.tokens(run))], run.start < batch.num_decode_tokens
             q_rope = q[run, :, config.nope_dim :] if config.rope_dim else None
-            latent = sparse_attention(q_latent[run], q_rope, sources, config.scale, None, decode)
+            latent = sparse_attention(q_latent[run], q_rope, sources, config.scale, decode=decode, most_rows=self.top_k)
             grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[run])
         if batch.selection_mask is None and any(span.end > self.top_k for span in dense.prefill_spans):
             batch.selection_mask = selection_mask(selection, dense, len(rows.values) // batch.page_size)

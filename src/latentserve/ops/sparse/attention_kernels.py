@@ -33,6 +33,8 @@ FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiproc
 LEAST_OCCUPANCY = 0.4
 MOST_SPLITS = 16  # unless that leaves seven multiprocessors in eight idle
 MERGED_COLUMNS = 128
+# A short prefill is a few waves of long programs, the last of them half empty. Splits of this many rows even that out.
+SPLIT_PREFILL_TOKENS, PREFILL_SPLITS, SPLIT_ROWS = 512, 4, 512
 
 
 @triton.jit
@@ -172,6 +174,7 @@ def sparse_attention(
     sinks: Tensor | None = None,
     decode: bool = False,
     out: Tensor | None = None,
+    most_rows: int = 0,
 ) -> Tensor:
     tokens, heads, head_dim = q.shape
     out = q.new_empty(q.shape) if out is None else out
@@ -184,6 +187,8 @@ def sparse_attention(
         if try_hopper("latentserve.ops.sparse.attention_hopper:attend", variant, *arguments):
             return out
     tiles, splits = _plan(size, heads, eight_bit)
+    if not decode and most_rows >= PREFILL_SPLITS * SPLIT_ROWS and tokens <= SPLIT_PREFILL_TOKENS:
+        splits = PREFILL_SPLITS
     parts, lse = out, None
     if splits > 1:
         parts = q.new_empty(tokens, heads, splits, head_dim, dtype=torch.float32)

@@ -42,12 +42,14 @@ def sparse_attention(
     sinks: Tensor | None = None,
     decode: bool = False,
     out: Tensor | None = None,
+    most_rows: int = 0,
 ) -> Tensor:
     """One softmax over the rows of one or two sources: [tokens, heads, head_dim], and zeros for a token without rows.
 
     A row is `head_dim` values, the key for q, [tokens, heads, head_dim], and the value; then the key for
     q_rope, [tokens, heads, rope_dim]. `sinks`, [heads] float32, are logits that only enlarge the denominator.
-    With `decode` the tokens may be few, so the kernel uses split-KV.
+    With `decode` the tokens may be few, so the kernel uses split-KV. So it does for a short prefill, if `most_rows`
+    says that the tokens' lists are long.
     """
     parts = [q] if q_rope is None else [q, q_rope]
     widths, queries = [part.shape[-1] for part in parts], torch.cat(parts, -1).float()
