@@ -43,7 +43,8 @@ def cuts_below(format: Format, parts: Sequence[Part], columns: int) -> bool:
 
 def common_block(format: Format, parts: Sequence[Part]) -> tuple[int, int]:
     """The largest block of the stacked parts that lies within one stored block, wherever it is."""
-    for part in parts:
+    by_columns = list({(part.shape, part.columns): part for part in parts}.values())  # experts are alike
+    for part in by_columns:
         ragged_words = format.packing > 1 and len(part.columns) % format.fewest_columns
         if ragged_words or cuts_below(format, [part], format.fewest_columns):
             raise ConfigError(
@@ -53,7 +54,7 @@ def common_block(format: Format, parts: Sequence[Part]) -> tuple[int, int]:
             )
     starts = [part.rows.start for part in parts] if format.block[0] != WHOLE else []
     height = gcd(format.largest_block[0], format.block[0], *starts, *(len(part.rows) for part in parts[:-1]))
-    return height, common_columns(format, parts)
+    return height, common_columns(format, by_columns)
 
 
 def recut_scales(scales: Tensor, stored: tuple[int, int], part: Part, block: tuple[int, int]) -> Tensor:

@@ -79,7 +79,8 @@ class Loader:
         """
         shape = sum(len(part.rows) for part in parts), len(parts[0].columns)
         deviation = gain * parts[0].shape[1] ** -0.5
-        self.requested |= {f"{part.module}.weight": (part.shape, self.dtype, normal(deviation)) for part in parts}
+        requests = {whole: (whole, self.dtype, normal(deviation)) for whole in {part.shape for part in parts}}
+        self.requested |= {f"{part.module}.weight": requests[part.shape] for part in parts}
         format, *others = {self._format(part) for part in parts}
         if quantisable and format is not None and not others:
             return self._quantised(parts, shape, format, deviation, housing)

@@ -70,7 +70,7 @@ class MoE(Block):
         owned, home = (ranks.owned(config.routed), builder.unsplit()) if ranks else (range(config.routed), builder)
         self.latent = LatentProjections(builder, config.latent, config.hidden) if config.latent else None
         narrowed = replace(config, hidden=config.latent.width) if config.latent else config
-        parts = [_expert_parts(home / "experts" / e, narrowed, config.routed_names) for e in owned]
+        parts = _routed_parts(home / "experts", narrowed, owned)
         within = builder / "shared_experts"
         shared = [_expert_parts(within, config, config.shared_names, e, config.shared) for e in range(config.shared)]
         self.shared, self.joined = None, 0
@@ -107,6 +107,16 @@ class MoE(Block):
         if self._ranks:
             return self._ranks.run(x, ids, weights, self.experts, residual, batch)
         return run_experts(x, ids, weights, self.experts, residual)
+
+
+def _routed_parts(builder: Builder, config: MoEConfig, owned: range) -> list[tuple[Part, Part, Part]]:
+    """They differ only in name. A plan asks for up to 82,432 experts for each layout, so the rest is found once."""
+    gate, up, down = zip(config.routed_names, _expert_parts(builder, config, config.routed_names), strict=True)
+
+    def of(expert: int, name: str, like: Part) -> Part:
+        return Part(f"{builder.prefix}{expert}.{name}", *like[1:])
+
+    return [(of(expert, *gate), of(expert, *up), of(expert, *down)) for expert in owned]
 
 
 def _expert_parts(
