@@ -90,7 +90,8 @@ def test_ranks_agree_on_what_all_have_room_for():
 
 
 @pytest.mark.parametrize("options", [TENSOR, PIPELINE, TENSOR | DATA | EXPERT])
-def test_the_forecast_counts_the_weights_that_load_and_the_bytes_that_are_sent(options, monkeypatch):
+@pytest.mark.parametrize("kind", ["compressed", "depth"])
+def test_the_forecast_counts_the_weights_that_load_and_the_bytes_that_are_sent(kind, options, monkeypatch):
     sent = []
 
     def counting(name, share):
@@ -105,9 +106,9 @@ def test_the_forecast_counts_the_weights_that_load_and_the_bytes_that_are_sent(o
     counting("gather_columns", lambda group: group.size - 1)
     counting("broadcast", lambda group: group.rank == 0)
     counting("all_to_all", lambda group: (group.size - 1) / group.size)
-    engine = EngineOptions(stored_model("compressed"), **options)
+    engine = EngineOptions(stored_model(kind), **options)
     layout = Layout.of(engine)
-    with threaded_llm("compressed", **options) as llm:
+    with threaded_llm(kind, **options) as llm:
         llm.generate([[1]] * layout.data, SamplingParams(max_tokens=1), use_tqdm=False)
         loaded = llm._core.info.weight_bytes
     expected = forecast(ModelSource(engine), layout, 80 * GIB, torch.float32)

@@ -1,5 +1,6 @@
 """What a layout asks of each rank, found by building the model from its config without allocating anything."""
 
+import math
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -34,10 +35,17 @@ def sketch_stages(source: ModelSource, layout: Layout, dtype: torch.dtype) -> li
 def working_bytes(source: ModelSource, layout: Layout, dtype: torch.dtype) -> int:
     """The peak of the layers or of the sampler, and the sampler's token counts, which are as large as the logits."""
     options, sizes = source.options, source.architecture.sizes
-    hidden = (options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * sizes.hidden * dtype.itemsize
     logits = options.max_num_seqs * sizes.vocab * 4
     copies = _HIDDEN_COPIES + _EXCHANGE_COPIES * layout.data * layout.exchanges_tokens
-    return max(copies * hidden, _LOGIT_COPIES * logits) + logits
+    growth = stream_bytes(source, dtype, sizes.layers) - stream_bytes(source, dtype, 0)  # it is copied as it grows
+    token = copies * sizes.hidden * dtype.itemsize + 2 * growth
+    return max((options.max_num_batched_tokens or GPU_TOKEN_BUDGET) * token, _LOGIT_COPIES * logits) + logits
+
+
+def stream_bytes(source: ModelSource, dtype: torch.dtype, layer: int) -> int:
+    """What a token carries into this layer."""
+    shape, stream_dtype = source.architecture.stream(dtype, layer)
+    return math.prod(shape) * stream_dtype.itemsize
 
 
 def check_layout(options: EngineOptions, layout: Layout) -> Path:

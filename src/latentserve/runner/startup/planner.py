@@ -1,6 +1,5 @@
 """What start-up would find on GPUs of a given size, calculated from a model's config."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,7 @@ from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
 from latentserve.runner.startup import expert_split, memory
-from latentserve.runner.startup.footprint import sketch_stages, working_bytes
+from latentserve.runner.startup.footprint import sketch_stages, stream_bytes, working_bytes
 from latentserve.runner.startup.start import choose_length
 
 _RUNTIME_BYTES = 3 * memory.GIB // 2  # CUDA's context and NCCL's buffers, and the margin that start-up leaves free
@@ -76,13 +75,11 @@ def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtyp
     row = sizes.hidden * dtype.itemsize
     within_stages = (2 * sizes.layers + 1) * 2 * others * row + others * sizes.vocab * 4
     starts = [stage.builder.stage.layers(sizes.layers).start for stage in stages[1:]]
-    between_stages = layout.tensor * sum(_stream_bytes(source, dtype, start) for start in starts)
+    between_stages = layout.tensor * sum(stream_bytes(source, dtype, start) for start in starts)
     relays = map(source.architecture.relay, starts)
     between_stages += layout.tensor * sum(relay.token_bytes for relay in relays if relay)
-    to_experts = sum(len(stage.builder.moe_layers) for stage in stages) * layout.tensor * (layout.data - 1) * 2 * row
+    moes = [block for stage in stages for block in stage.decoder.blocks if isinstance(block, MoE)]
+    within_stages += 2 * others * dtype.itemsize * sum(moe.latent.down.rows for moe in moes if moe.latent)
+    expert_rows = sum(moe.experts.gate_up.columns * dtype.itemsize for moe in moes)
+    to_experts = layout.tensor * (layout.data - 1) * 2 * expert_rows
     return within_stages + between_stages + to_experts * layout.exchanges_tokens
-
-
-def _stream_bytes(source: ModelSource, dtype: torch.dtype, layer: int) -> int:
-    shape, stream_dtype = source.architecture.stream(dtype, layer)
-    return math.prod(shape) * stream_dtype.itemsize
