@@ -156,15 +156,16 @@ def real_width(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("cache", "limit"), [("auto", 0.05), ("fp8", 0.1)])
-def test_graphs_stay_near_the_oracle_at_the_widths_of_a_rank(real_width, cache, limit):
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_graphs_stay_near_the_oracle_at_the_widths_of_a_rank(real_width, cache):
+    """The references in bfloat16 have a median error of 0.008, and of 0.009 with an FP8 cache."""
     options = {"device": "cuda", "dtype": "bfloat16", "kv_cache_dtype": cache, "max_num_batched_tokens": 128}
     with real_width.llm(**options, snapshot_memory_gb=0.01) as llm:
         results = generate(llm, random_prompts(15, 40, 200), max_tokens=32, prompt_logprobs=0)
         results += generate(llm, random_prompts(120), max_tokens=32)
     found = all_errors(real_width, results)
     print(f"median error {found.median():.4f}, largest {found.max():.4f}")
-    assert found.median() < limit
+    assert found.median() < 0.03
 
 
 @pytest.mark.slow
