@@ -123,6 +123,8 @@ SHAPES["deepseek-v4.1-flash"] = (
     | {"kv_source_layer_ids": [2, 8, 14, 20], "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36]}
     | {"candidate_source_layer_id": 20, "candidate_topk_blocks": 2048, "candidate_block_size": 8}
     | {"engram_layer_ids": [1, 14], "engram_max_ngram_size": 4, "engram_vocab_size": 16000000, "engram_n_heads": 8}
+    | (_DSPARK | {"dspark_target_layer_ids": [37, 38, 39]})
+    | {"dspark_n_routed_experts": 128, "dspark_num_experts_per_tok": 3}
     | {"engram_head_dim": 256, "engram_pad_token_id": 2, "engram_compressed_vocab_size": 99092}
     | {"quantization_config": _FP8_POWERS["quantization_config"] | {"weight_block_size": [32, 32]}}
 )

@@ -28,9 +28,11 @@ def test_interpreted_kernels_give_the_logits_of_the_references(scripts, poisoned
 
 
 def drafting_model(name):
-    config = shape(name, layers=1) | {"num_attention_heads": 16, "o_groups": 2, "moe_intermediate_size": 512}
+    config = shape(name, layers=1) | {"num_attention_heads": 16, "o_groups": 2, "engram_layer_ids": []}
+    config["moe_intermediate_size"] //= 4
     warm_up_model(config, slots=8, token_budget=64, speculative_config=speculative("dspark", 7))
 
 
-def test_compiles_for_hopper_as_one_rank_of_four():
-    assert_compiles(drafting_model, 90, "deepseek-v4-flash-0731")
+@pytest.mark.parametrize("name", ["deepseek-v4-flash-0731", "deepseek-v4.1-flash"])
+def test_compiles_for_hopper_as_one_rank_of_four(name):
+    assert_compiles(drafting_model, 90, name)

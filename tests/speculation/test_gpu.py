@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from latentserve import SamplingParams
+from latentserve.runner.block_drafter import BlockProposer
 from tests.speculation.scripts import Scripts, speculative
 from tests.support.checkpoints import random_prompts
-from tests.support.tiny import run, tiny_llm
+from tests.support.tiny import VOCAB, run, tiny_llm
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": 64}
@@ -68,17 +69,30 @@ def test_forced_accept_counts(monkeypatch, kind, method):
     assert len(errors) > 40 and errors.median() < 0.03
 
 
-def test_dspark_drafts_in_graphs_are_those_of_eager_launches(monkeypatch):
-    """Greedy, after prompts that take decode graphs, piecewise graphs and several chunks."""
+def test_dspark_logits_in_graphs_are_those_of_eager_launches(monkeypatch):
+    """Those of each block's last draft, after prompts that take decode graphs, piecewise graphs and several chunks."""
+    latest, runs = torch.zeros(8, VOCAB, device=ON_GPU["device"]), []
+    sample, propose = BlockProposer._sample, BlockProposer.propose
+
+    def copying_sample(proposer, logits, *rest):
+        latest[: len(logits)] = logits  # a graph holds this copy too
+        return sample(proposer, logits, *rest)
+
+    def noted_propose(proposer, step, *rest):
+        propose(proposer, step, *rest)
+        for row, slot in enumerate(each.slot for each in step.inputs.sampled_work if each.proposals):
+            runs[-1][int(proposer._frontier.positions[slot])] = latest[row].clone()
+
     monkeypatch.setattr("latentserve.layers.builder.RESIDUAL_GAIN", 3)
-    scripts, prompts, blocks = Scripts(monkeypatch), random_prompts(3, 30, 150), []
-    scripts.by_seed = {seed: [3] * 200 for seed in range(3)}
-    forced = [SamplingParams(temperature=0, seed=seed, max_tokens=16, logit_bias={9 + seed: 99.0}) for seed in range(3)]
+    monkeypatch.setattr(BlockProposer, "_sample", copying_sample)
+    prompts = random_prompts(3, 50, 150)  # their outputs' positions do not overlap
     for options in ({}, {"enforce_eager": True, "async_scheduling": False}):
-        scripts.blocks = {}
-        with tiny_llm("blockwise", speculative_config=speculative("dspark", 4), **ON_GPU, **options) as llm:
-            run(llm, prompts, forced)
-        blocks.append(scripts.blocks)
-    graphs, eager = blocks
-    same = [graphs[place][0] == eager[place][0] for place in graphs.keys() & eager.keys()]
-    assert len(same) > 20 and sum(same) > 0.7 * len(same)  # rounding may flip a near tie
+        llm = tiny_llm("blockwise", speculative_config=speculative("dspark", 4), **ON_GPU, **options)
+        with llm, monkeypatch.context() as patches:
+            patches.setattr(BlockProposer, "propose", noted_propose)
+            runs.append({})
+            for prompt in prompts:
+                run(llm, [prompt], by_noise(0))
+    graphs, eager = runs
+    errors = torch.stack([(graphs[place] - eager[place]).abs().mean() for place in graphs.keys() & eager.keys()])
+    assert len(errors) >= 15 and errors.median() < 0.03
