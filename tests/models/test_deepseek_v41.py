@@ -9,6 +9,7 @@ import torch
 from benchmarks.shapes import write_shape
 from latentserve.cache.storage import CacheLayout
 from latentserve.cache.tensors import Cache
+from latentserve.cli.main import main
 from latentserve.errors import ConfigError
 from latentserve.models.costs import Ceilings, count_costs
 from latentserve.models.decoder import Decoder
@@ -136,6 +137,11 @@ def test_another_tokenizer_or_none_is_refused(checkpoint, tmp_path):
         V41Checkpoint(tmp_path, None).llm()
 
 
+def test_mtp_is_refused(checkpoint):
+    with pytest.raises(ConfigError, match="multi-token prediction layer"):
+        checkpoint.llm(speculative_config={"method": "mtp"})
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -172,6 +178,12 @@ def test_the_floor_counts_shared_entries_for_every_reader_and_candidates_once_th
 
     attended = (40 * 128 + 38 * 512) * 1024
     assert cache_bytes(100_000) == pytest.approx(attended + (3 * 50_000 + 100_000 + 4 * 16384) * 132)
+
+
+def test_plan_gives_the_host_memory(tmp_path, capsys):
+    folder = write_shape("deepseek-v4.1-flash", layers=15, folder=tmp_path)
+    main(["plan", folder, "--gpus", "1", "--gpu-memory", "80", "--hf-overrides", '{"n_routed_experts": 8}'])
+    assert f"tables take {(384006168 + 384016682) * 264 / 2**30:.1f} GiB of host memory" in capsys.readouterr().out
 
 
 def rank_of(ranks, kv_cache_dtype="auto"):

@@ -101,9 +101,9 @@ def test_too_little_host_memory_is_refused_before_loading(monkeypatch):
 def test_a_container_limits_the_host_memory(monkeypatch, tmp_path):
     (tmp_path / "none").write_text("max\n")
     (tmp_path / "limit").write_text("1000\n")
-    monkeypatch.setattr(expert_split, "_CGROUP_LIMITS", [tmp_path / "absent", tmp_path / "none"])
+    monkeypatch.setattr("latentserve.ops.runtime.host_memory._CGROUP_LIMITS", [tmp_path / "absent", tmp_path / "none"])
     assert expert_split._available_bytes(1) > 1000
-    monkeypatch.setattr(expert_split, "_CGROUP_LIMITS", [tmp_path / "limit"])
+    monkeypatch.setattr("latentserve.ops.runtime.host_memory._CGROUP_LIMITS", [tmp_path / "limit"])
     assert expert_split._available_bytes(1) < 1000
 
 

@@ -6,7 +6,6 @@ A mapping shares the system's page cache, so a machine holds one copy however ma
 import logging
 import math
 import mmap
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from latentserve.checkpoint.shards import Stored
+from latentserve.ops.runtime.host_memory import host_memory
 
 log = logging.getLogger(__name__)
 
@@ -99,13 +99,9 @@ def fill_tables(tables: Sequence[HostTable], seed: int) -> None:
     fits = needed <= _MOST_OF_MEMORY * memory
     if not fits:
         log.warning(
-            "The n-gram tables take %.0f GiB, and this machine has %.0f GiB of memory. Their rows are read from the "
+            "The n-gram tables take %.0f GiB, and there are %.0f GiB of host memory. Their rows are read from the "
             "disk when they are needed, which slows every step.",
             *(needed / 2**30, memory / 2**30),
         )
     for index, table in enumerate(tables):
         table.fill(seed + index, fits)
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

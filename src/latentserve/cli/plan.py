@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> None:
     dtype = torch.bfloat16 if options.dtype in ("auto", "bfloat16") else torch.float32
     gpu_bytes = int(args.gpu_memory * 2**30)
     # A fault of the config or the options is raised here.
-    weight_bytes = assemble(source, META, dtype, ALONE).weight_bytes
+    whole = assemble(source, META, dtype, ALONE)
+    weight_bytes, table_bytes = whole.weight_bytes, sum(table.nbytes for table in whole.builder.loader.tables)
     choose_length(options, source.architecture.sizes.max_length)
     forecasts: dict[Layout, Forecast] = {}
     refusals: dict[str, list[Layout]] = {}
@@ -66,6 +67,11 @@ def run(args: argparse.Namespace) -> None:
             refusals.setdefault(str(error), []).append(layout)
 
     print(f"{options.model}: {weight_bytes / 2**30:.1f} GiB of weights, on {args.gpus} x {args.gpu_memory:g} GiB.")
+    if table_bytes:
+        print(
+            f"Its n-gram tables take {table_bytes / 2**30:.1f} GiB of host memory more. In every layout, the ranks of "
+            "a machine share one copy."
+        )
     print("Calculated from the config.\n")
     ordered = sorted(forecasts, key=lambda layout: not forecasts[layout].cache_tokens)
     _print_table(_HEADINGS, _SCOPES, *(_row(layout, forecasts[layout]) for layout in ordered))

@@ -69,7 +69,7 @@ class Engram(Block):
         tables, count, hidden = len(config.sizes), len(config.multipliers), config.hidden
         self._recent = builder.shared((RecentTokens, count), lambda: RecentTokens(builder, count))
         builder = builder.unsplit() if tables % builder.group.size else builder
-        self._group, held = builder.group, builder.group.share(tables, "n-gram tables")
+        self.group, held = builder.group, builder.group.share(tables, "n-gram tables")
         self._classes, self._multipliers = classes, np.array(config.multipliers)
         self._oldest = np.array(held) // (tables // (count - 1)) + 1  # how far back each table's n-gram reaches
         self._sizes = np.array(config.sizes)[held]
@@ -86,7 +86,7 @@ class Engram(Block):
         batch.on_host(self._fetch, *planes)
         values, *scales = planes
         rows = decode_rows(values, scales[0], x.dtype) if scales else values.view(self.table.dtype).to(x.dtype)
-        return add_gated(x, self._group.all_reduce(linear(rows, self.keys_and_value)), self.gate)
+        return add_gated(x, self.group.all_reduce(linear(rows, self.keys_and_value)), self.gate)
 
     def _fetch(self, batch: Batch, *planes: Tensor) -> None:
         classes = self._classes.take(self._recent.wait() - NO_TOKEN, mode="clip")  # the warm-up reads unwritten rings

@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from latentserve.errors import ConfigError
 from latentserve.layers.expert_pool import ExpertShape, PoolPlan
 from latentserve.models.assembly import Assembly
+from latentserve.ops.runtime.host_memory import container_limits
 from latentserve.options import EngineOptions
 from latentserve.runner.startup.memory import GIB, SLOT_SHARE, SNAPSHOT_SHARE, unmeasured_bytes
 
@@ -18,7 +18,6 @@ from latentserve.runner.startup.memory import GIB, SLOT_SHARE, SNAPSHOT_SHARE, u
 AUTO_CACHE_TOKENS, AUTO_CACHE_BYTES = 65536, 2 * GIB
 _WORKING_MARGIN = 2  # on the estimate of a step's activations. What they do not need goes to the cache.
 _HOST_MARGIN = 3 * GIB  # for a rank's readers, its compilers, and the driver's tables of what is pinned
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,5 @@ def check_host_fits(split: Split, options: EngineOptions) -> None:
 
 
 def _available_bytes(ranks: int) -> int:
-    """A container's limit does not show in the machine's figures."""
-    limits = [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
     used = ranks * psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+    return min([psutil.virtual_memory().available, *(limit - used for limit in container_limits())])

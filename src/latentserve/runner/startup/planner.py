@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from latentserve.errors import ConfigError
+from latentserve.layers.engram import Engram
 from latentserve.layers.moe import MoE
 from latentserve.models.assembly import Assembly
 from latentserve.models.source import ModelSource
@@ -74,6 +75,8 @@ def _exchanged(source: ModelSource, layout: Layout, stages: list[Assembly], dtyp
     sizes, others = source.architecture.sizes, layout.tensor - 1
     row = sizes.hidden * dtype.itemsize
     within_stages = (2 * sizes.layers + 1) * 2 * others * row + others * sizes.vocab * 4
+    lookups = (block for stage in stages for block in stage.decoder.blocks if isinstance(block, Engram))
+    within_stages += sum(2 * (block.group.size - 1) * block.keys_and_value.rows * dtype.itemsize for block in lookups)
     starts = [stage.builder.stage.layers(sizes.layers).start for stage in stages[1:]]
     between_stages = layout.tensor * sum(stream_bytes(source, dtype, start) for start in starts)
     relays = map(source.architecture.relay, starts)
