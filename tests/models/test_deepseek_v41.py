@@ -186,11 +186,14 @@ def test_plan_gives_the_host_memory(tmp_path, capsys):
     assert f"tables take {(384006168 + 384016682) * 264 / 2**30:.1f} GiB of host memory" in capsys.readouterr().out
 
 
-def rank_of(ranks, kv_cache_dtype="auto"):
+def rank_config(ranks):
     split = ("num_attention_heads", "o_groups", "moe_intermediate_size", "engram_n_heads")
-    config = PUBLISHED | LAYERS | {key: PUBLISHED[key] // ranks for key in split}
+    return PUBLISHED | LAYERS | {key: PUBLISHED[key] // ranks for key in split}
+
+
+def rank_of(ranks, kv_cache_dtype="auto"):
     with mock.patch("latentserve.layers.engram.Engram._fetch"):  # no ids come back from the meta device
-        warm_up_model(config, kv_cache_dtype=kv_cache_dtype)
+        warm_up_model(rank_config(ranks), kv_cache_dtype=kv_cache_dtype)
 
 
 @pytest.mark.slow
@@ -199,13 +202,21 @@ def test_every_kernel_of_a_rank_compiles(capability):
     assert_compiles(rank_of, capability, 4)
 
 
+@pytest.fixture(scope="module")
+def wide_checkpoint(tmp_path_factory):
+    """Rounding swaps selected entries, which matters less among many."""
+    few = ("vocab_size", "n_routed_experts", "num_experts_per_tok", "engram_vocab_size", "engram_compressed_vocab_size")
+    config = rank_config(4) | {key: CONFIG[key] for key in (*few, "expert_dtype")}
+    return write_v41(tmp_path_factory.mktemp("wide"), config | {"index_topk": 128, "candidate_topk_blocks": 24})
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "fp8", "speculative_config": NGRAM}], ids=["plain", "fp8"])
-def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(tmp_path, options, monkeypatch):
-    """Rounding swaps selected entries, which matters less among many."""
+def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(wide_checkpoint, options, monkeypatch):
+    """At the widths of a rank of four."""
     from triton import knobs
 
-    checkpoint = write_v41(tmp_path, CONFIG | {"index_topk": 128, "candidate_topk_blocks": 24, "sliding_window": 128})
+    checkpoint = wide_checkpoint
     on_gpu = {"device": "cuda", "dtype": "bfloat16", "max_num_batched_tokens": 100, "snapshot_memory_gb": 0.01}
     with checkpoint.llm(**on_gpu, **options, num_gpu_blocks_override=4) as llm:
         cache, compiled = llm._core.executor._started.runner.cache, []

@@ -218,6 +218,17 @@ def test_the_experts_of_one_rank_of_kimi_k3(tokens):
     assert_close(run_experts.kernel(x, *arguments), run_experts.reference(x.float(), *arguments))
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 1000, 5000] if ON_GPU else [1])
+@pytest.mark.parametrize("width", [288, 576])
+def test_the_experts_of_one_rank_of_deepseek_v41(width, tokens):
+    """A row has an odd number of scales, or twice that."""
+    number, hidden, choices = (384, 5120, 6) if ON_GPU else (3, 64, 2)
+    gate_up, down = weight_of("fp4", number * 2 * width, hidden), weight_of("fp4", number * hidden, width)
+    x, ids = rand(tokens, hidden), torch.rand(tokens, number, device=DEVICE).topk(choices).indices.int()
+    arguments = ids, 1 + rand(tokens, choices, dtype=torch.float32).abs(), Experts(gate_up, down, 10.0)
+    assert_close(run_experts.kernel(x, *arguments), run_experts.reference(x.float(), *arguments))
+
+
 def test_split_k_in_four_bit_experts():
     experts = Experts(weight_of("fp4", 3 * 64, 2304), weight_of("fp4", 3 * 2304, 32), 1.5)
     x, ids, weights = rand(1, 2304), torch.tensor([[2, -1, 0]], device=DEVICE).int(), rand(1, 3).float()

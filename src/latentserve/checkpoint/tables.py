@@ -99,7 +99,7 @@ def fill_tables(tables: Sequence[HostTable], seed: int) -> None:
     fits = needed <= _MOST_OF_MEMORY * memory
     if not fits:
         log.warning(
-            "The n-gram tables take %.0f GiB, and there are %.0f GiB of host memory. Their rows are read from the "
+            "The n-gram tables take %.0f GiB, and %.0f GiB of host memory is available. Their rows are read from the "
             "disk when they are needed, which slows every step.",
             *(needed / 2**30, memory / 2**30),
         )

@@ -12,4 +12,5 @@ def container_limits() -> list[int]:
 
 
 def host_memory() -> int:
-    return min([psutil.virtual_memory().total, *container_limits()])
+    """What the page cache can have."""
+    return min([psutil.virtual_memory().available, *container_limits()])
