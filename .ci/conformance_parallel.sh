@@ -24,7 +24,8 @@ for layout in "$tensor" "$pipeline" "$data"; do
     run deepseek-v4-flash "$layout, $(drafts mtp 1)"
     run kimi-linear-48b "$layout, $(drafts ngram 4)"
 done
-for family in deepseek-v2-lite deepseek-v2 deepseek-v3 deepseek-v3.2 deepseek-v4-flash glm-4.7-flash glm-5 kimi-k2 kimi-linear-48b; do
+for family in deepseek-v2-lite deepseek-v2 deepseek-v3 deepseek-v3.2 deepseek-v4-flash glm-4.7-flash glm-5 kimi-k2 kimi-linear-48b \
+    deepseek-v4.1-flash kimi-k3 kimi-k3.1; do
     for layout in "$tensor" "$pipeline" "$data"; do
         run "$family" "$layout"
     done
