@@ -3,6 +3,7 @@
 import pytest
 
 from latentserve.errors import RequestError
+from latentserve.server.openai.bodies import ChatBody
 from tests.text.families import call, load, prepare, user
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -43,3 +44,9 @@ def test_typed_tags_are_text_but_in_a_reply_that_is_continued():
     talk = [user("U"), {"role": "assistant", "content": "<think>Hm"}]
     prompt = prepare("v4.1", talk, add_generation_prompt=False, continue_final_message=True)
     assert prompt.text.endswith("<｜Assistant｜><think>Hm") and prompt.token_ids.count(think) == 1
+
+
+def test_the_api_takes_a_number_as_the_effort_but_not_true():
+    assert ChatBody(messages=[], reasoning_effort=30).conversation([]).reasoning_effort == 30
+    with pytest.raises(ValueError, match="reasoning_effort"):
+        ChatBody(messages=[], reasoning_effort=True)

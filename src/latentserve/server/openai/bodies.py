@@ -4,7 +4,7 @@ import logging
 from dataclasses import fields, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictInt
 
 from latentserve.errors import RequestError
 from latentserve.frontend.generation import GenerationRequest
@@ -230,7 +230,7 @@ class TemplateFields(BaseModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
-    reasoning_effort: str | int | None = None
+    reasoning_effort: str | StrictInt | None = None
     thinking: Thinking = Thinking()
     reasoning: ReasoningOptions = ReasoningOptions()
     enable_thinking: bool | None = None
