@@ -28,6 +28,7 @@ FORMATS = {
     "INT8": find_format("int8")("dynamic", (1, WHOLE)),
     "INT4": find_format("int4")("plain", (1, 32)),
     "FP4": find_format("float4")("plain", (1, 32)),
+    "FP4-A8": find_format("float4")("power_of_two", (1, 32)),  # with FP8 activations, as in DeepSeek V4
     "NVFP4": find_format("nvfp4")("plain", (1, 16)),
     "UINT4": find_format("uint4")("plain", (1, 32)),  # INT4 with zero points
     "UINT4-128": find_format("uint4")("plain", (1, 128)),
@@ -37,6 +38,7 @@ TOKENS = (1, 8, 64, 8192)
 EXPERTS = [
     ("INT4", "Kimi K2.5", 384, 7168, 2048, 8),
     ("FP4", "V4-Flash", 256, 4096, 2048, 6),
+    ("FP4-A8", "V4-Flash", 256, 4096, 2048, 6),
     ("NVFP4", "GLM-5.2", 256, 6144, 2048, 8),
     ("UINT4", "GLM-5.2", 256, 6144, 2048, 8),
     ("UINT4-128", "GLM-5.2", 256, 6144, 2048, 8),

@@ -142,7 +142,7 @@ def test_indices_must_be_in_range(tmp_path):
     ("config", "module", "bits"),
     [
         (FP8, "mlp.experts.0.up", 8),
-        (V4, "ffn.experts.0.w1", 4.25),
+        (V4, "ffn.experts.0.w1", 4.25 + 32 / 256),  # with a scale for each row
         (V4, "ffn.shared_experts.w1", 8),
         (V4 | {"expert_dtype": "fp8"}, "ffn.experts.0.w1", 8),
         (INT4, "up", 4.5),

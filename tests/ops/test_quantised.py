@@ -13,7 +13,7 @@ from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla.reference import store_and_absorb
 from latentserve.ops.moe.reference import Experts, run_experts
 from latentserve.ops.norm.reference import rms_norm
-from latentserve.ops.quant.reference import quantise_input
+from latentserve.ops.quant.reference import float4_order, quantise_input
 from tests.support.batches import make_batch
 from tests.support.four_bit_files import E2M1
 from tests.support.kernels import (
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 BOTH = pytest.mark.parametrize(
     "version", [quantise_input.reference, quantise_input.kernel], ids=["reference", "kernel"]
 )
-ROUNDING = ["fp8", "fp8-powers", "int8", "int8-static"]
+ROUNDING = ["fp8", "fp8-powers", "fp4-powers", "int8", "int8-static"]
 # A value that lies on the border between two eight-bit codes may take either.
 BORDERS = 2e-2 if ON_GPU else 2e-3
 
@@ -45,14 +45,15 @@ def weight_of(name, rows, columns, block=None):
 
 
 def restored(rounded, weight):
-    return rounded.values.float() * rounded.scales.repeat_interleave(weight.block[1], -1)[:, : weight.columns]
+    x = rounded.values.float() * rounded.scales.repeat_interleave(weight.input_format[1], -1)[:, : weight.columns]
+    return x[:, float4_order(weight.columns, DEVICE).argsort()] if weight.is_packed else x
 
 
 def as_multiplied(x, weight, tokens, norm=None):
     from latentserve.ops.gemm import tiles
     from latentserve.ops.quant.kernels import quantises_input
 
-    if tokens > tiles.MATVEC_TOKENS and quantises_input(weight):
+    if not tiles.takes_vectors(weight, tokens) and quantises_input(weight):
         return restored(quantise_input.kernel(x, weight, norm), weight)  # so that both take the same side of a border
     return x.float() if norm is None else rms_norm.reference(x.float(), norm)
 
@@ -60,8 +61,9 @@ def as_multiplied(x, weight, tokens, norm=None):
 @pytest.mark.parametrize("name", ROUNDING)
 @pytest.mark.parametrize("with_norm", [False, True])
 def test_round_input(name, with_norm):
-    x, weight = padded(rand(3, 2368) * rand(2368).exp()), weight_of(name, 16, 2368)
-    norm, normed = (random_norm(2368), torch.empty_like(x.contiguous())) if with_norm else (None, None)
+    columns = 2432 if name == "fp4-powers" else 2368
+    x, weight = padded(rand(3, columns) * rand(columns).exp()), weight_of(name, 16, columns)
+    norm, normed = (random_norm(columns), torch.empty_like(x.contiguous())) if with_norm else (None, None)
     got, want = quantise_input.kernel(x, weight, norm, normed), quantise_input.reference(x, weight, norm)
     assert_close(got.scales, want.scales, 1e-5)
     assert (got.values.float() != want.values.float()).float().mean() < 0.01
@@ -163,10 +165,10 @@ def test_large_products_that_cublas_may_take(tokens, rows, columns):
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64, 700] if ON_GPU else [1, 3, 70])
-@pytest.mark.parametrize("name", ["fp8-powers", "int8", "int4", "fp4", "nvfp4", "uint4"])
+@pytest.mark.parametrize("name", ["fp8-powers", "int8", "int4", "fp4", "fp4-powers", "nvfp4", "uint4"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter rounds the unwritten row of the id -1
 def test_run_experts(name, tokens):
-    number, hidden, width = (9, 2304, 1408) if ON_GPU else (3, 64, 256 if name == "fp8-powers" else 64)
+    number, hidden, width = (9, 2304, 1408) if ON_GPU else (3, 64, 256 if name.endswith("powers") else 64)
     experts = Experts(weight_of(name, number * 2 * width, hidden), weight_of(name, number * hidden, width), 1.5, 1)
     ids = torch.rand(tokens, number - 1, device=DEVICE).topk(2).indices.int()
     ids[:, -1], ids[-1, 0] = number - 1, -1
@@ -176,7 +178,8 @@ def test_run_experts(name, tokens):
     assert all(torch.equal(got, again) for again in repeats), "a run repeats bit for bit"
 
     both = linear.reference(as_multiplied(x, experts.gate_up, tokens), experts.gate_up).view(-1, 2 * width)
-    inner = as_multiplied(swiglu(both, 1.5), experts.down, tokens).view(tokens, number, width)
+    inner = swiglu(both, 1.5).to(DTYPE if name == "fp4-powers" else torch.float32)  # stored before it is quantised
+    inner = as_multiplied(inner, experts.down, tokens).view(tokens, number, width)
     every = grouped_linear.reference(inner, experts.down)
     want = (every[torch.arange(tokens)[:, None], ids] * (weights * (ids >= 0))[..., None]).sum(1)
     assert_close(got, want, BORDERS if name in ROUNDING else TOLERANCE)
@@ -195,7 +198,9 @@ def test_split_k_in_every_format(name, monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [3, 30, 64, 200, 900] if ON_GPU else [3, 30, 70])
-@pytest.mark.parametrize(("name", "width"), [("fp8", 256), ("int4", 256), ("fp4", 512), ("nvfp4", 256)])
+@pytest.mark.parametrize(
+    ("name", "width"), [("fp8", 256), ("int4", 256), ("fp4", 512), ("fp4-powers", 512), ("nvfp4", 256)]
+)
 def test_the_thin_experts_of_one_rank(name, width, tokens):
     """Their programs take several tiles in turn. The token counts reach each tile of the tables."""
     number, hidden = (6, 7168) if ON_GPU else (4, 256)
@@ -257,6 +262,17 @@ def test_nvfp4_tiles_are_exact_for_every_code_and_scale():
         row_scales=torch.full((126,), format.row_scale_factor, device=DEVICE),
     )
     assert torch.equal(dequantise(weight, DTYPE).values.float().cpu(), E2M1[codes] * scales[:, :1].float())
+
+
+@pytest.mark.parametrize("tokens", [16, 128])
+def test_mxfp4_beside_fp8_is_exact_for_every_code_place_and_spread_of_scales(tokens):
+    weight = weight_of("fp4-powers", 64, 256)
+    exponents = torch.randint(27, (64, 8), device=DEVICE) + 80 + torch.arange(64, device=DEVICE)[:, None]
+    want = replace(weight, scales=exponents.byte(), row_scales=None).expand(torch.float32)
+    scales, row_scales = weight.encoding.factor_rows(exponents.byte())
+    weight, one_hot = replace(weight, scales=scales, row_scales=row_scales), torch.eye(256, dtype=DTYPE, device=DEVICE)
+    columns = [linear.kernel(x, weight, out_dtype=torch.float32) for x in one_hot.split(tokens)]
+    assert torch.equal(torch.cat(columns).T, want) and torch.equal(weight.expand(torch.float32), want)
 
 
 def test_uint4_tiles_are_exact_for_every_code_and_zero_point():
@@ -341,10 +357,11 @@ def products(names, token_counts):
 
 @every_card
 def test_compiles(capability):
-    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4", "nvfp4", "uint4"], [8])
+    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4", "fp4-powers", "nvfp4", "uint4"], [8])
 
 
 @pytest.mark.slow
 @every_card
 def test_every_tile_compiles(capability):
-    assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4", "nvfp4", "uint4"], [1, 8, 64, 256, 4096])
+    names = ["fp8", "int8", "int4", "fp4", "fp4-powers", "nvfp4", "uint4"]
+    assert_compiles(products, capability, names, [1, 8, 64, 256, 4096])

@@ -75,9 +75,13 @@ def copy_stored(source: Source, target: Quantised, device: torch.device) -> list
         target.values.copy_(_part_values(source, values.to(device)))
 
     def place_scales(scales: Tensor) -> None:
-        target.scales.copy_(_part_scales(source, scales, target.block, device))
-        if target.row_scales is not None:
+        scales = _part_scales(source, scales, target.block, device)
+        if target.row_scales is not None and source.matrix_scale:
             target.row_scales.fill_(_row_scale(source))
+        elif target.row_scales is not None:
+            scales, of_rows = source.rule.format.factor_rows(scales)
+            target.row_scales.copy_(of_rows)
+        target.scales.copy_(scales)
 
     return [
         Copy(source.values, source.slices(), place_values, target.values.nbytes),

@@ -107,7 +107,7 @@ def _read_deepseek(raw: RawConfig, section: RawConfig) -> Scheme:
     rules = [Rule(find_format("float8")(activations, (rows, columns)), names)]
     if is_v4 or fp4_experts:
         experts = Modules(pattern=re.compile(r".*\.experts\.")) if fp4_experts else NO_MODULE
-        rules.insert(0, Rule(find_format("float4")("plain", (1, 32)), names, experts, packing=_V4_FP4))
+        rules.insert(0, Rule(find_format("float4")("power_of_two", (1, 32)), names, experts, packing=_V4_FP4))
     skipped = module_names(section, "modules_to_not_convert") + module_names(section, "ignored_layers")
     return Scheme(tuple(rules), Modules(parts=frozenset(skipped)))
 

@@ -32,6 +32,11 @@ class Weight:
         """The fields whose first dimension follows the rows."""
         return {"values": self.values}
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether a stored element holds several columns, as in the four-bit formats."""
+        return self.values.shape[1] != self.columns
+
     def expand(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """The values that these rows stand for."""
         return self.values[rows].to(dtype)
@@ -87,6 +92,11 @@ class Quantised(Weight):
             values = values - self._by_column(zeros)
         values = values * self._by_column(self.encoding.decode_scales(scales))
         return (values if self.row_scales is None else values * self.row_scales[rows, None]).to(dtype)
+
+    @property
+    def input_format(self) -> tuple[torch.dtype, int]:
+        """The type of its quantised input, and how many columns of that share a scale."""
+        return (torch.float8_e4m3fn, self.columns) if self.is_packed else (self.values.dtype, self.block[1])
 
     def _by_column(self, blocks: Tensor) -> Tensor:
         return blocks.repeat_interleave(self.block[1], 1)[:, : self.columns]

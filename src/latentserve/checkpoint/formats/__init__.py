@@ -32,8 +32,15 @@ class Format(Encoding):
     largest_block: ClassVar[tuple[int, int]]
     fewest_columns: ClassVar[int]
     supported_activations: ClassVar[tuple[Activations, ...]] = ("plain",)
-    # If the whole matrix has a scale too. On the device, this factor moves to it from the blocks' scales.
-    row_scale_factor: ClassVar[float | None] = None
+
+    @property
+    def row_scale_factor(self) -> float | None:
+        """If rows have a scale too. On the device, this factor moves to it from the blocks' scales."""
+        return None
+
+    def factor_rows(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """For a format whose files have no such scale: the blocks' new scales, and the rows'."""
+        raise NotImplementedError
 
     @abstractmethod
     def draw(self, values: Tensor, generator: torch.Generator) -> float:

@@ -1,6 +1,7 @@
 """MXFP4: E2M1 codes with a power-of-two scale for each 32 columns, as in DeepSeek V4's routed experts.
 
-The low nibble of a byte is the even column. A scale is kept as its exponent byte (E8M0).
+The low nibble of a byte is the even column. A scale is kept as its exponent byte (E8M0). Beside FP8 activations it is
+relative to the largest of its row, as `ops.gemm.float4` needs it.
 """
 
 from importlib.util import find_spec
@@ -38,6 +39,14 @@ class Float4(nibbles.FourBit):
     stored_scale_dtypes = ("F8_E8M0", "U8")
     layouts = ("mxfp4-pack-quantized",)
     largest_block = (1, 32)
+
+    @property
+    def row_scale_factor(self) -> float | None:
+        return None if self.activations == "plain" else 1.0
+
+    def factor_rows(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        largest = scales.amax(1)
+        return 127 - (largest[:, None] - scales).clamp_(max=126), self.decode_scales(largest)
 
     def supports_block(self) -> bool:
         return self.block == self.largest_block

@@ -1,6 +1,6 @@
 """GEMMs on tensor cores: dense, by group, or by expert."""
 
-from math import ceil, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.ops.gemm.float4 import dot_float4
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
 from latentserve.ops.gemm.reference import Limit
 from latentserve.ops.gemm.split_k import count_splits, sum_splits
@@ -20,7 +21,7 @@ from latentserve.ops.gemm.weight_loads import (
     swiglu,
     weight_arguments,
 )
-from latentserve.ops.quant.kernels import quantise_groups
+from latentserve.ops.quant.kernels import FLOAT4_GROUP, quantise_groups
 from latentserve.ops.quant.reference import QuantisedInput
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -133,7 +134,8 @@ def _matmul(
     if x_group_stride is not None:
         x += (pairs % GROUPS * x_group_stride)[:, None]
     if x_scales is not None:
-        SCALES: tl.constexpr = (COLUMNS + SCALE_BLOCK[1] - 1) // SCALE_BLOCK[1]
+        X_GROUP: tl.constexpr = COLUMNS if STORED_COLUMNS < COLUMNS else SCALE_BLOCK[1]
+        SCALES: tl.constexpr = (COLUMNS + X_GROUP - 1) // X_GROUP
         x_scales += tl.where(real, pairs // GROUPS if x_group_stride is None else pairs, 0) * SCALES
     for turn in range(RUN):
         block = run * RUN + turn
@@ -146,6 +148,8 @@ def _matmul(
             )
             if row_scales is not None:
                 result *= of_rows[None, :]
+        elif STORED_COLUMNS < COLUMNS:
+            result = dot_float4(x, x_scales, real, values, scales, row_scales, rows, first, stop, COLUMNS, BLOCK_K)
         else:
             w, w_scales = values + rows[:, None] * COLUMNS, scales + rows // SCALE_BLOCK[0] * SCALES
             if values.dtype.element_ty == tl.int8:
@@ -269,13 +273,15 @@ def _fitted(tile: Tile, x: Tensor, weight: Weight) -> Tile:
     ):
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 3 else tile._replace(k=tile.k // 2)
     if isinstance(weight, Quantised) and x.dtype == torch.float8_e4m3fn:
+        if weight.is_packed:
+            return tile._replace(k=max(gcd(tile.k, weight.columns), FLOAT4_GROUP.value))
         return tile._replace(k=max(tile.k, weight.block[1]))
     return tile._replace(k=max(tile.k, 32))
 
 
 def _expanding_bytes(tile: Tile, x: Tensor, weight: Weight) -> float:
     """Without wgmma, an expanded four-bit tile crosses shared memory, beside the stages that are in flight."""
-    if policy().wgmma or weight.values.shape[1] == weight.columns:
+    if policy().wgmma or not weight.is_packed:
         return 0
     in_flight = tile.m * x.element_size() + tile.n * weight.nbytes / (weight.rows * weight.columns)
     return ((tile.stages - 1) * in_flight + tile.n * x.element_size()) * tile.k

@@ -126,6 +126,26 @@ WEIGHT_ONLY = MatrixTiles(
     expert_down=[(256, _ROWS_OF_256), (512, _ROWS_OF_512), (ANY, _LONG_ROWS)],
 )
 
+# MXFP4 beside FP8 activations, which only experts have. Their weight is expanded in registers too.
+_FLOAT4_LONG_ROWS = [
+    (12, _swapped(16, 64, 256, 4, 3)),
+    (24, _swapped(32, 64, 256, 4, 3)),
+    (96, _swapped(64, 128, 256, 4, 3)),
+    (ANY, _swapped(128, 64, 256, 4, 3)),
+]
+_FLOAT4_SHORT_ROWS = [
+    (0.1, _swapped(16, 64, 256, 4, 3)),
+    (12, _swapped(16, 128, 128, 4, 4)),
+    (24, _swapped(32, 128, 128, 4, 4)),
+    (ANY, _swapped(64, 128, 128, 4, 3, run=2)),
+]
+FLOAT4 = MatrixTiles(
+    dense_few_rows=_FLOAT4_LONG_ROWS,
+    dense=_FLOAT4_LONG_ROWS,
+    expert_up=_FLOAT4_LONG_ROWS,
+    expert_down=[(512, _FLOAT4_SHORT_ROWS), (ANY, _FLOAT4_LONG_ROWS)],
+)
+
 
 def pick(table: Table[T], amount: float) -> T:
     return next(choice for limit, choice in table if amount <= limit)
@@ -133,7 +153,7 @@ def pick(table: Table[T], amount: float) -> T:
 
 def takes_vectors(weight: Weight, tokens: int) -> bool:
     """Whether `matvec` is the faster. Four-bit weights bring more values a second than it can multiply."""
-    return tokens <= MATVEC_TOKENS and weight.values.shape[1] == weight.columns
+    return tokens <= MATVEC_TOKENS and not weight.is_packed
 
 
 def vector_tiles(weight: Weight) -> VectorTiles:
@@ -142,5 +162,5 @@ def vector_tiles(weight: Weight) -> VectorTiles:
 
 def matrix_tiles(weight: Weight, quantised_input: bool) -> MatrixTiles:
     if quantised_input:
-        return INT8 if weight.values.dtype == torch.int8 else FLOAT8
+        return FLOAT4 if weight.is_packed else INT8 if weight.values.dtype == torch.int8 else FLOAT8
     return WEIGHT_ONLY if isinstance(weight, Quantised) else PLAIN

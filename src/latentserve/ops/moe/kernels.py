@@ -156,7 +156,7 @@ def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, lo
     tile = tiles.pick(tiles.matrix_tiles(gate_up, quantises_input(gate_up)).expert_up, load)
     inputs = prepare_input(x, gate_up)
     fill = partial(matmul, inputs, gate_up, tile=tile, gated=True, limit=experts.limit, assignment=assignment)
-    if quantises_input(down) and tile.n == 2 * down.block[1] and down.input_scale is None:
+    if quantises_input(down) and not down.is_packed and tile.n == 2 * down.block[1] and down.input_scale is None:
         fill(quantised := empty_quantised(down, *shape))
         return quantised
     fill(inner := x.new_empty(*shape, down.columns))

@@ -16,6 +16,7 @@ from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import ON_GPU, policy
 from latentserve.ops.weight import Quantised, Weight
 
+FLOAT4_GROUP = tl.constexpr(128)  # the columns that are reordered together for a four-bit weight
 _FEWEST_COLUMNS = 32  # that the eight-bit tensor cores take at once
 
 
@@ -23,13 +24,16 @@ def quantises_input(weight: Weight) -> TypeGuard[Quantised]:
     """Whether this GPU multiplies in eight bits. If not, the GEMM is weight-only: it dequantises the weight."""
     if not isinstance(weight, Quantised) or weight.encoding.activations == "plain" or weight.block[1] < _FEWEST_COLUMNS:
         return False
+    if weight.is_packed:
+        return policy().wgmma and weight.columns % FLOAT4_GROUP.value == 0
     return weight.values.dtype == torch.int8 or policy().fp8
 
 
 def empty_quantised(weight: Quantised, *shape: int) -> QuantisedInput:
     """Room for the weight's input. The shape leaves out the columns."""
-    scales = weight.values.new_empty(*shape, weight.scales.shape[1], dtype=torch.float32)
-    return QuantisedInput(weight.values.new_empty(*shape, weight.columns), scales)
+    dtype, group = weight.input_format
+    scales = weight.values.new_empty(*shape, cdiv(weight.columns, group), dtype=torch.float32)
+    return QuantisedInput(weight.values.new_empty(*shape, weight.columns, dtype=dtype), scales)
 
 
 @triton.jit
@@ -70,6 +74,7 @@ def _quantise_input(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    FLOAT4: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < COLUMNS
@@ -82,6 +87,8 @@ def _quantise_input(
             tl.store(normed + token * COLUMNS + columns, row, inside)
     row = tl.reshape(row, (BLOCK // GROUP, GROUP))
     row, row_scales = quantise_groups(row, input_scale, values.dtype.element_ty, POWER_OF_TWO)
+    if FLOAT4:  # see `float4_order`
+        row = tl.permute(tl.reshape(row, (BLOCK // FLOAT4_GROUP, 4, 4, 8)), (0, 3, 1, 2))
     tl.store(values + token * COLUMNS + columns, tl.reshape(row, (BLOCK,)), inside)
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     groups = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)[:, None]
@@ -97,13 +104,13 @@ def quantise_input(
 def quantise_into(
     out: QuantisedInput, x: Tensor, weight: Quantised, norm: Norm | None, normed: Tensor | None
 ) -> QuantisedInput:
-    x, group, whole_row = dense_rows(x), power_of_two(weight.block[1]), power_of_two(weight.columns)
+    x, group, whole_row = dense_rows(x), power_of_two(weight.input_format[1]), power_of_two(weight.columns)
     block = max(group, min(whole_row, 2048) if norm is None else whole_row)
     launch(
         _quantise_input,
         (x.shape[0], cdiv(weight.columns, block)),
         *(x, x.stride(0), *out, *out.scales.stride(), weight.input_scale, *(norm or (None, 0.0)), normed),
-        *(weight.columns, group, block, weight.encoding.activations == "power_of_two"),
+        *(weight.columns, group, block, weight.encoding.activations == "power_of_two", weight.is_packed),
         num_warps=min(max(block // 512, 1), 16),
         pdl=True,
     )
