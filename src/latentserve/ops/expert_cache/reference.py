@@ -13,10 +13,10 @@ from torch import Tensor
 from latentserve.ops.runtime.dispatch import operation
 
 # An expert's score counts its uses, and fades over as many choices as would give every expert this many.
-MEMORY = 16
+MEMORY = 8
 MOST_OF_MEMORY = 0.125  # that one step replaces, so that a prompt does not wipe out what decoding has shown
 # A swap needs (a - b)^2 > MARGIN * (a + b) of the two scores. Their noise grows alike, so even routing swaps little.
-MARGIN = 0.8
+MARGIN = 0.4
 
 
 class Regions(NamedTuple):
