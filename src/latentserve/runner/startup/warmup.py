@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from latentserve.models.decoder import Decoder
 from latentserve.ops.sparse.reference import MOST_SELECTED
 from latentserve.protocol.request import Sampling
 from latentserve.protocol.step import DECODE_SPAN, MOST_VERIFIED, Admission, Plan, Work
-from latentserve.runner.runner import Runner
+from latentserve.runner.runner import PROMPT_LOGITS_ROWS, Runner
 
 _EVERY_STAGE = Sampling(
     temperature=1, top_p=0.5, presence_penalty=1, logit_bias={0: 1.0}, logprobs=1, prompt_logprobs=1
@@ -59,6 +60,9 @@ def every_variant(runner: Runner, token_budget: int) -> Iterator[Plan]:
         for span in {-(-size // slots), min(size, DECODE_SPAN), min(size, length)}:
             for cached in (False, True):
                 yield Plan(_spans(size, span, slots, length if cached else 0))
+        if slots < size <= PROMPT_LOGITS_ROWS:  # more rows than sampling takes through the head
+            [work] = _spans(min(size, length), size, slots)
+            yield Plan([replace(work, targets=work.token_ids)])
     # Sparse attention masks a long span that lies a little beyond the rows that are always selected.
     yield Plan(_spans(token_budget, min(token_budget, length), slots, min(length, MOST_SELECTED)))
     yield from heaviest(runner, token_budget)
