@@ -23,6 +23,7 @@ from tests.support.batches import make_batch
 from tests.support.checkpoints import errors, generate, random_prompts
 from tests.support.offline import assert_compiles, every_card, warm_up_model
 from tests.support.ranks import DATA, EXPERT, TENSOR, ranks_as_threads
+from tests.support.shares import always_share
 from tests.support.v41_files import CONFIG, LAYERS, PUBLISHED, V41Checkpoint, write_tokenizer, write_v41
 
 PAGE, CPU = 256, torch.device("cpu")
@@ -111,6 +112,13 @@ def test_layouts(checkpoint, layout, as_in_piecewise_graphs):
     """With a stage for each layer, everything that layers share crosses from one stage to another."""
     with ranks_as_threads(), checkpoint.llm(max_num_batched_tokens=30, **layout) as llm:
         checkpoint.assert_matches(generate(llm, random_prompts(3, 50), max_tokens=3, prompt_logprobs=0))
+
+
+def test_ranks_select_and_nominate_in_shares(checkpoint, monkeypatch, as_in_piecewise_graphs):
+    always_share(monkeypatch.setattr, (shared := []).append)
+    with ranks_as_threads(), checkpoint.llm(max_num_batched_tokens=30, **TENSOR) as llm:
+        checkpoint.assert_matches(generate(llm, random_prompts(3, 70), max_tokens=3, prompt_logprobs=0))
+    assert shared
 
 
 def test_tables_that_memory_cannot_hold_are_read_from_the_disk(checkpoint, monkeypatch, caplog):

@@ -17,6 +17,7 @@ from latentserve.runner.startup.planner import forecast
 from tests.models.test_deepseek_v32 import GLM5, TOP_K, all_errors
 from tests.support.checkpoints import generate, random_prompts, write_checkpoint
 from tests.support.ranks import ranks_as_threads
+from tests.support.shares import always_share
 
 # Of three stages, the second hands on a selection that it did not make, and the third replaces it.
 PATTERN = ["full", "shared", "shared", "shared", "shared", "full", "shared"]
@@ -58,6 +59,14 @@ def test_a_selection_crosses_stages_within_the_gaps_of_piecewise_graphs(checkpoi
     monkeypatch.setattr(Decoder, "forward", forward_with_gaps)
     with ranks_as_threads(), checkpoint.llm(pipeline_parallel_size=3, max_num_batched_tokens=20) as llm:
         checkpoint.assert_matches(generate(llm, random_prompts(3, 50), max_tokens=3, prompt_logprobs=0))
+
+
+def test_a_selection_that_ranks_made_in_shares_crosses_stages(checkpoint, monkeypatch, poisoned_memory):
+    always_share(monkeypatch.setattr, (shared := []).append)
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}
+    with ranks_as_threads(), checkpoint.llm(max_num_batched_tokens=30, **layout) as llm:
+        checkpoint.assert_matches(generate(llm, random_prompts(3, 50), max_tokens=3, prompt_logprobs=0))
+    assert shared
 
 
 @pytest.mark.gpu

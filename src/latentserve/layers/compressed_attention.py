@@ -13,6 +13,7 @@ from latentserve.checkpoint.loader import Part, constant
 from latentserve.layers.builder import Block, Builder
 from latentserve.layers.kv_cache import IndexKeys, KVCache
 from latentserve.layers.rope import RopeConfig
+from latentserve.layers.selection_shares import Selector
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.reference import Pooling, compress, select_all_entries
 from latentserve.ops.compress.window import (
@@ -32,7 +33,6 @@ from latentserve.ops.sparse.reference import (
     Selection,
     Source,
     index_queries,
-    select_rows,
     sparse_attention,
 )
 from latentserve.ops.weight import Weight
@@ -108,6 +108,7 @@ class EntryIndexer:
         self.keys = IndexKeys(builder, config.index_dim, INDEXED_RATIO)
         self.parts = [*self.compressor.parts, builder.part("weights_proj", config.index_heads, config.hidden)]
         self.q_part = config.index_q_part(builder)
+        self.selector = Selector(builder.group, config.top_k, INDEXED_RATIO)
 
     def __call__(self, q: Tensor, inputs: Tensor, batch: Batch, cache: Cache) -> Selection:
         """q and inputs are the outputs of the GEMMs with `q_part` and `parts`."""
@@ -115,7 +116,7 @@ class EntryIndexer:
         key_inputs, head_weights = inputs.split([self.compressor.input_dim, config.index_heads], 1)
         self.compressor(key_inputs, keys, batch, cache)
         queries = config.index_queries(q, head_weights, self.rope, batch, self.keys.dtype)
-        return select_rows(queries, keys, batch, config.top_k, INDEXED_RATIO)
+        return self.selector.select_rows(queries, keys, batch)
 
 
 class Entries:

@@ -12,12 +12,13 @@ from latentserve.checkpoint.loader import constant
 from latentserve.layers.builder import Builder
 from latentserve.layers.kv_cache import IndexKeys
 from latentserve.layers.rope import RopeConfig
+from latentserve.layers.selection_shares import Selector
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.reference import Pooling, compress, select_pooled_tokens
 from latentserve.ops.compress.window import keep_last_rows, ring_history
 from latentserve.ops.gemm.reference import linear
 from latentserve.ops.rope.reference import Rope
-from latentserve.ops.sparse.reference import LayerNorm, Selection, index_queries, select_rows, store_index_keys
+from latentserve.ops.sparse.reference import LayerNorm, Selection, index_queries, store_index_keys
 
 KEY_NORM_EPS = 1e-6
 
@@ -34,7 +35,7 @@ class IndexerConfig:
 
 
 class Indexer:
-    """Every rank holds all of it, and so makes the same choice without exchanging scores."""
+    """Every rank holds all of it, and so can select for any token without exchanging scores."""
 
     def __init__(self, builder: Builder, config: IndexerConfig) -> None:
         self.config, head_dim, hidden = config, config.head_dim, config.hidden
@@ -56,6 +57,7 @@ class Indexer:
         else:
             self.rope = config.rope.build(builder.device)
         self.keys = IndexKeys(builder, head_dim, config.pool)
+        self.selector = Selector(builder.group, config.top_k // config.pool, config.pool)
 
     def project(self, normed: Tensor) -> tuple[Tensor, ...]:
         """Each token's key, [tokens, head_dim], and its weights for the heads, [tokens, heads].
@@ -76,9 +78,9 @@ class Indexer:
             keep_last_rows(cache[self.ring], keys, batch)
 
     def select(self, weights: Tensor, q_normed: Tensor, batch: Batch, cache: Cache) -> Selection:
-        config, k = self.config, self.config.top_k // self.config.pool
+        config, k = self.config, self.selector.k
         q = linear(q_normed, self.q_up).unflatten(1, (config.heads, config.head_dim))
         gain = (config.heads * config.head_dim) ** -0.5
         queries = index_queries(q, weights, gain, self.rope, 0, batch.positions, self.keys.dtype)
-        selection = select_rows(queries, self.keys.rows(cache), batch, k, config.pool)
+        selection = self.selector.select_rows(queries, self.keys.rows(cache), batch)
         return selection if config.pool == 1 else select_pooled_tokens(selection, batch, config.pool, k)

@@ -10,13 +10,14 @@ from latentserve.cache.tensors import Cache
 from latentserve.layers.builder import Builder
 from latentserve.layers.compressed_attention import CompressedAttentionConfig
 from latentserve.layers.kv_cache import IndexKeys, KVCache
+from latentserve.layers.selection_shares import Selector
 from latentserve.layers.sparse_attention import SelectionRelay
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.entries import pool_entries, store_entries
 from latentserve.ops.compress.window import keep_last_rows, ring_history
 from latentserve.ops.gemm.reference import linear
-from latentserve.ops.sparse.candidates import Candidates, select_and_nominate, select_within
-from latentserve.ops.sparse.reference import Selection, Source, select_rows
+from latentserve.ops.sparse.candidates import Candidates, select_within
+from latentserve.ops.sparse.reference import Selection, Source
 from latentserve.parallel.group import Group
 
 POOLED, NOMINATED = "pooled entries", "candidate blocks"  # in `Batch.handed_on`
@@ -67,6 +68,7 @@ class SharedEntries:
             builder.dtype,
         )
         self.writer: EntryWriter | None = None
+        self.selector = Selector(builder.group, config.top_k, role.ratio)
 
         def become_writer() -> EntryWriter:
             self.writer = EntryWriter(source, config, role.ratio)
@@ -105,13 +107,13 @@ class SharedEntries:
 
     def _select(self, q: Tensor, head_weights: Tensor, batch: Batch, cache: Cache) -> Selection:
         queries = self.config.index_queries(q, head_weights, self.rope, batch, self.keys.dtype)
-        common = queries, self.keys.rows(cache), batch, self.config.top_k, self.ratio
+        common = queries, self.keys.rows(cache), batch
         if self.role.nominates:
-            selection, batch.handed_on[NOMINATED] = select_and_nominate(*common, self.role.nominates)
+            selection, batch.handed_on[NOMINATED] = self.selector.select_and_nominate(*common, self.role.nominates)
             return selection
         if self.within:
-            return select_within(*common, self.within, batch.handed_on[NOMINATED])
-        return select_rows(*common)
+            return select_within(*common, self.config.top_k, self.ratio, self.within, batch.handed_on[NOMINATED])
+        return self.selector.select_rows(*common)
 
 
 @dataclass(frozen=True)

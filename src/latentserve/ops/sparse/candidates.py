@@ -44,14 +44,20 @@ def block_scores(scores: Tensor, visible: Tensor, candidates: Candidates) -> Ten
 
 
 def select_and_nominate(
-    queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int, candidates: Candidates
+    queries: IndexQueries,
+    keys: CacheRows,
+    batch: Batch,
+    k: int,
+    ratio: int,
+    candidates: Candidates,
+    share: slice | None = None,
 ) -> tuple[Selection, Tensor]:
     """What `select_rows` gives, and the candidates, [tokens, blocks] int32."""
     selection, nominated = empty_selection(batch, k), empty_selection(batch, candidates.blocks)
     visible = visible_entries(batch, slice(None), ratio)
     # Counted in entries, and moved on so that an unfinished block is visible.
     rounded_up = replace(batch, positions=visible + (candidates.size - 2), page_size=batch.page_size // ratio)
-    for tokens, scores in scored_runs(queries, keys, batch, min(k, candidates.entries), ratio):
+    for tokens, scores in scored_runs(queries, keys, batch, min(k, candidates.entries), ratio, share):
         top_k(scores, batch, tokens, ratio, k, selection)
         best = block_scores(scores, visible[tokens], candidates)
         top_k(best, rounded_up, tokens, candidates.size, candidates.blocks, nominated)

@@ -159,10 +159,15 @@ def index_scores(
             out[block.start - tokens.start : block.stop - tokens.start, : len(context)] = scores[:, 0]
 
 
-def select_rows(queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int = 1) -> Selection:
-    """Every token's `k` best entries, as rows of any `Paged` tensor of this ratio."""
+def select_rows(
+    queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int = 1, share: slice | None = None
+) -> Selection:
+    """Every token's `k` best entries, as rows of any `Paged` tensor of this ratio.
+
+    With a `share`, the prefill tokens outside those rows of the batch are left unwritten.
+    """
     selection = empty_selection(batch, k)
-    for tokens, scores in scored_runs(queries, keys, batch, k, ratio):
+    for tokens, scores in scored_runs(queries, keys, batch, k, ratio, share):
         top_k(scores, batch, tokens, ratio, k, selection)
     return selection
 
@@ -173,12 +178,13 @@ def empty_selection(batch: Batch, k: int) -> Selection:
 
 
 def scored_runs(
-    queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int
+    queries: IndexQueries, keys: CacheRows, batch: Batch, k: int, ratio: int, share: slice | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Runs of tokens with their `index_scores`, which the next run may overwrite."""
-    count, decode_tokens = len(batch.positions), batch.num_decode_tokens
+    decode_tokens = batch.num_decode_tokens
+    prefill = share or slice(decode_tokens, len(batch.positions))
     longest = max((span.end for span in batch.prefill_spans), default=0)
-    for first, stop, context in ((0, decode_tokens, batch.max_context), (decode_tokens, count, longest)):
+    for first, stop, context in ((0, decode_tokens, batch.max_context), (prefill.start, prefill.stop, longest)):
         entries = (context // ratio // 16 + 1) * 16  # kernels are compiled for one kind of stride
         step = max(1, SCRATCH_BYTES // (entries * _BYTES_PER_SCORE))
         scratch = queries.weights.new_empty(min(step, stop - first), entries)

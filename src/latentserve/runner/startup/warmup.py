@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from latentserve.layers.expert_pool import PooledLayer
+from latentserve.layers.selection_shares import without_shares
 from latentserve.models.decoder import Decoder
 from latentserve.ops.sparse.reference import MOST_SELECTED
 from latentserve.protocol.request import Sampling
@@ -18,6 +19,7 @@ _EVERY_STAGE = Sampling(
 )
 
 
+@without_shares()
 def warm_up(runner: Runner, plans: Iterator[Plan]) -> None:
     """The runner's page table must be untouched, so that every page is page 0."""
     for plan in plans:
