@@ -6,6 +6,7 @@ import torch
 from benchmarks.shapes import write_shape
 from latentserve import LLM, SamplingParams
 from latentserve.layers.sparse_attention import SparseMLA
+from latentserve.ops.sparse import widen
 from tests.support.checkpoints import random_prompts
 from tests.support.tiny import assert_same, run, tiny_llm
 
@@ -21,9 +22,23 @@ def test_a_mask_changes_no_logprob(kind, monkeypatch, poisoned_memory):
         assert_same(run(llm, prompts, PARAMS), expected)
 
 
+@pytest.mark.parametrize("kind", ["sparse", "pooled", "compressed"])
+def test_widening_an_eight_bit_cache_changes_no_logprob(kind, monkeypatch, poisoned_memory):
+    """With no room for a copy, with room for some of a step's contexts, and with room for all."""
+    prompts, results = random_prompts(3, 18, 300, 40, 90), []
+    with tiny_llm(kind, kv_cache_dtype="fp8", enable_prefix_caching=False, max_num_batched_tokens=120) as llm:
+        for room in (0, 1 << 14, 1 << 29):
+            monkeypatch.setattr(widen, "SCRATCH_BYTES", room)
+            results.append(run(llm, prompts, PARAMS))
+    assert_same(results[1], results[0])
+    assert_same(results[2], results[0])
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "heads"), [("deepseek-v3.2", 16), ("glm-5.3", 8), ("glm-5.3-flash", 16)])
-def test_a_ranks_shortcuts_stay_near_gathering_and_compile_nothing(name, heads, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "heads", "cache"), [("deepseek-v3.2", 16, "fp8"), ("glm-5.3", 8, "auto"), ("glm-5.3-flash", 16, "auto")]
+)
+def test_a_ranks_shortcuts_stay_near_gathering_and_compile_nothing(name, heads, cache, monkeypatch):
     from triton import knobs
 
     def logprobs(llm):
@@ -35,7 +50,7 @@ def test_a_ranks_shortcuts_stay_near_gathering_and_compile_nothing(name, heads, 
     overrides = {"num_attention_heads": heads, "num_key_value_heads": heads, "moe_intermediate_size": 256}
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 16384, "max_num_seqs": 4}
     options |= {"num_gpu_blocks_override": 512, "snapshot_memory_gb": 0.1, "hf_overrides": overrides}
-    with LLM(write_shape(name, layers=4), **options) as llm:
+    with LLM(write_shape(name, layers=4), kv_cache_dtype=cache, **options) as llm:
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
         found, [reply] = logprobs(llm), run(llm, prompts[1:], PARAMS)
         assert not compiled

@@ -3,6 +3,7 @@ import torch
 
 from benchmarks import sparse_kernels
 from latentserve.ops.sparse.reference import Selection, sparse_attention
+from latentserve.ops.sparse.widen import widen_pages
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
 from tests.support.offline import assert_compiles, every_card
 from tests.support.sparse import any_card, listed, random_cache  # noqa: F401
@@ -64,6 +65,23 @@ def test_a_short_prefill_splits_long_lists(poisoned_memory):
 def test_eight_bit_rows(dtype, poisoned_memory):
     sources, decode = [source([100, 3], [WIDTH, ROTARY], dtype)], dtype == torch.int8
     assert_kernel_matches(rand(2, 64, WIDTH), rand(2, 64, ROTARY), sources, 0.1, decode=decode)
+
+
+@on_every_card
+@pytest.mark.parametrize(
+    ("dtype", "widths", "per_page"), [(torch.float8_e4m3fn, [WIDTH, ROTARY], 64), (torch.int8, [WIDTH], 2)]
+)
+def test_widened_pages_hold_the_selected_rows(dtype, widths, per_page, poisoned_memory):
+    pages = torch.tensor([7, 2, 9, 2], device=DEVICE).int()
+    written = (pages[:, None] * per_page + torch.arange(per_page, device=DEVICE)).flatten()
+    rows = written[torch.randint(len(written), (1300,))].int()
+    rows[:5] = 2**30  # in no range
+    selection = Selection(rows, torch.tensor([(0, 0), (5, 1100), (0, 0), (1000, 300)], device=DEVICE).int())
+    cache, selection = random_cache(10 * per_page, widths, dtype, written.unique()), selection.tokens(slice(1, None))
+    for widen in (widen_pages.kernel, widen_pages.reference):
+        copy, moved = widen((cache, selection), pages, per_page, widths, DTYPE)
+        for own, original in zip(listed(moved), listed(selection), strict=True):
+            assert_close(copy.values[own], cache.read(torch.tensor(original, device=DEVICE).long(), widths, DTYPE))
 
 
 @pytest.mark.gpu

@@ -35,6 +35,7 @@ from latentserve.ops.sparse.reference import (
     index_queries,
     sparse_attention,
 )
+from latentserve.ops.sparse.widen import prefill_sources
 from latentserve.ops.weight import Weight
 
 # At this ratio entries overlap, and an indexer picks among them. At the other, a token sees them all.
@@ -148,7 +149,7 @@ class CompressedAttention(Block):
         self, builder: Builder, config: CompressedAttentionConfig, ratio: int, norm: Norm, shared: Context | None = None
     ) -> None:
         """Entries that are `shared` with other layers take the place of its own."""
-        self.config, self.norm = config, norm
+        self.config, self.norm, self.ratio = config, norm, ratio
         self.groups = len(builder.group.share(config.groups, "output groups of attention heads"))
         self.heads = config.heads // config.groups * self.groups
         self.rope = (config.entry_rope if ratio else config.window_rope).build(builder.device)
@@ -194,12 +195,21 @@ class CompressedAttention(Block):
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch, out: Tensor) -> None:
         window, decodes = self.config.window, batch.num_decode_tokens
 
-        def attend(tokens: slice, recent: Source, decode: bool) -> None:
-            sources = [recent, *((rows, selection.tokens(tokens)) for rows, selection in entries)]
+        def attend(tokens: slice, sources: list[Source], decode: bool) -> None:
             sparse_attention(q[tokens], None, sources, q.shape[-1] ** -0.5, self.sinks, decode=decode, out=out[tokens])
 
         if decodes:
-            selection = decode_windows(batch, window, ring.shape[1])
-            attend(slice(decodes), (CacheRows(ring.flatten(0, 1)), selection), decode=True)
-        if batch.prefill_spans:
-            attend(slice(decodes, None), prefill_windows(ring, keys, batch, window), decode=False)
+            recent = CacheRows(ring.flatten(0, 1)), decode_windows(batch, window, ring.shape[1])
+            older = [(rows, selection.tokens(slice(decodes))) for rows, selection in entries]
+            attend(slice(decodes), [recent, *older], decode=True)
+        if not batch.prefill_spans:
+            return
+        rows, windows = prefill_windows(ring, keys, batch, window)  # for the prefill tokens alone
+        if not entries:
+            attend(slice(decodes, None), [(rows, windows)], decode=False)
+            return
+        for tokens, source in prefill_sources(
+            entries[0], batch.prefill_spans, batch, self.ratio, [q.shape[2]], q.dtype
+        ):
+            own = windows.tokens(slice(tokens.start - decodes, tokens.stop - decodes))
+            attend(tokens, [(rows, own), source], decode=False)

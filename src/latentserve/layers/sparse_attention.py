@@ -15,7 +15,8 @@ from latentserve.ops.gemm.reference import grouped_linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.mask import selection_mask
-from latentserve.ops.sparse.reference import Selection, sparse_attention
+from latentserve.ops.sparse.reference import Selection, Source, sparse_attention
+from latentserve.ops.sparse.widen import prefill_sources
 from latentserve.parallel.group import Group
 
 # What the two forms of a prefill span cost, as measured on an H200:
@@ -81,28 +82,35 @@ class SparseMLA(MLA):
     def _attend_to(self, selection: Selection, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         config, rows = self.config, self.latents.rows(cache)
         dense, runs = batch.once("sparse runs", lambda: self._divide(batch, q.itemsize))
-        absorbed = runs[-1].stop if runs else 0
+        decodes, widths = slice(batch.num_decode_tokens), [config.kv_rank, config.rope_dim][: 1 + bool(config.rope_dim)]
+        absorbed = runs[-1].rows.stop if runs else decodes.stop
         q_latent = store_and_absorb(q, kv, self.kv_norm, self.rope, self.kv_up, rows, batch, absorbed)
+
+        def attend(tokens: slice, source: Source, decode: bool) -> None:
+            queries = q_latent[tokens], q[tokens, :, config.nope_dim :] if config.rope_dim else None
+            latent = sparse_attention(*queries, [source], config.scale, decode=decode, most_rows=self.top_k)
+            grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[tokens])
+
+        if decodes.stop:
+            attend(decodes, (rows, selection.tokens(decodes)), decode=True)
         for run in runs:
-            sources, decode = [(rows, selection.tokens(run))], run.start < batch.num_decode_tokens
-            q_rope = q[run, :, config.nope_dim :] if config.rope_dim else None
-            latent = sparse_attention(q_latent[run], q_rope, sources, config.scale, decode=decode, most_rows=self.top_k)
-            grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[run])
+            for tokens, source in prefill_sources((rows, selection), [run], batch, 1, widths, q.dtype):
+                attend(tokens, source, decode=False)
         if batch.selection_mask is None and any(span.end > self.top_k for span in dense.prefill_spans):
             batch.selection_mask = selection_mask(selection, dense, len(rows.values) // batch.page_size)
         if dense.prefill_spans:
             mla_prefill(q, self.kv_up, rows, dense, config.scale, out, batch.selection_mask)
 
-    def _divide(self, batch: Batch, itemsize: int) -> tuple[Batch, list[slice]]:
-        """A batch of the prefill tokens that attend densely, and the other tokens in runs that fit the scratch."""
+    def _divide(self, batch: Batch, itemsize: int) -> tuple[Batch, list[Span]]:
+        """A batch of the prefill tokens that attend densely, and the others in runs that fit the scratch."""
         most = SCRATCH_BYTES // (self.heads * self.config.kv_rank * itemsize)
-        dense, runs = [], [slice(0, batch.num_decode_tokens)] if batch.num_decode_tokens else []
+        dense, runs = [], []
         for span in batch.prefill_spans:
             length = span.length if self._masks(span) else min(max(self.top_k - span.start, 0), span.length)
-            stop = span.rows.stop
             if length:
                 dense.append(span._replace(length=length))
-            runs += [slice(first, min(first + most, stop)) for first in range(span.row + length, stop, most)]
+            for done in range(length, span.length, most):
+                runs.append(Span(span.slot, span.start + done, min(most, span.length - done), span.row + done))
         return replace(batch, prefill_spans=dense, _memo={}), runs
 
     def _masks(self, span: Span) -> bool:

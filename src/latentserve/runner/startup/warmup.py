@@ -8,6 +8,7 @@ from torch import Tensor
 
 from latentserve.layers.expert_pool import PooledLayer
 from latentserve.layers.selection_shares import without_shares
+from latentserve.layers.sparse_attention import FEWEST_MASKED
 from latentserve.models.decoder import Decoder
 from latentserve.ops.sparse.reference import MOST_SELECTED
 from latentserve.protocol.request import Sampling
@@ -65,8 +66,10 @@ def every_variant(runner: Runner, token_budget: int) -> Iterator[Plan]:
         if slots < size <= PROMPT_LOGITS_ROWS:  # more rows than sampling takes through the head
             [work] = _spans(min(size, length), size, slots)
             yield Plan([replace(work, targets=work.token_ids)])
-    # Sparse attention masks a long span that lies a little beyond the rows that are always selected.
-    yield Plan(_spans(token_budget, min(token_budget, length), slots, min(length, MOST_SELECTED)))
+    # A little beyond the rows that are always selected, sparse attention masks a long span. For the shorter ones it
+    # widens an eight-bit cache, which at `length` may be too large for that.
+    for size in {min(each, token_budget) for each in (64, FEWEST_MASKED, token_budget)}:
+        yield Plan(_spans(size, min(size, length), slots, min(length, MOST_SELECTED)))
     yield from heaviest(runner, token_budget)
 
 
