@@ -24,9 +24,11 @@ THROUGHPUT = {"chat-16": (16, 1024, 256), "chat-64": (64, 1024, 256), "chat-256"
 DECODE = {"decode-1": (1, 128), "decode-4": (4, 1024), "decode-8": (8, 1024), "decode-32": (32, 1024)}
 DECODE |= {"decode-1-at-32k": (1, 32768)}
 PREFILL = {"prefill-512": 512, "prefill-2k": 2048, "prefill-32k": 32768}
+ON_REQUEST = {"prefill-600": 600, "prefill-1100": 1100, "prefill-128k": 131072}  # the last needs a larger max_model_len
 SPLIT_AMONG_RANKS = (
     "num_attention_heads",
     "num_key_value_heads",
+    "linear_num_heads",
     "o_groups",
     "engram_n_heads",
     "intermediate_size",
@@ -140,8 +142,8 @@ class Bench:
     def measure(self, name: str) -> Iterator[tuple[str, str, float]]:
         if name in DECODE:
             yield name, "ms_per_step", self.step_ms(*DECODE[name])
-        elif name in PREFILL:
-            yield name, "ms", self.best(1, PREFILL[name], 1) * 1e3
+        elif name in PREFILL | ON_REQUEST:
+            yield name, "ms", self.best(1, (PREFILL | ON_REQUEST)[name], 1) * 1e3
         elif name in THROUGHPUT:
             requests, prompt, new = THROUGHPUT[name]
             yield name, "output_tokens_per_s", requests * new / self.best(requests, prompt, new)
@@ -162,6 +164,8 @@ class Bench:
             self.run(histories, [1] * 8)
             seconds = min(self.run([each + tokens(300) for each in histories], [128] * 8) for _ in range(2))
             yield name, "output_tokens_per_s", 8 * 128 / seconds
+        elif name != "arrivals":
+            raise ValueError(f"There is no workload {name}.")
         elif not self.thresholds:
             yield from self.arrivals()
         else:
