@@ -1,6 +1,7 @@
 """CUDA graphs for steps of decode spans, whose kernels are too brief to be launched one by one."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -131,7 +132,8 @@ def recording() -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
     gc.collect()
     gc.disable()  # collecting an earlier engine's graphs in the middle of a capture would break it
     try:
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(torch.cuda.Stream()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as a piece after the last cut may be
             yield begin
     finally:
         gc.enable()
