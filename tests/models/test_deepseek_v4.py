@@ -20,6 +20,7 @@ from latentserve.protocol.step import Capacity
 from tests.support.batches import make_batch
 from tests.support.checkpoints import SMALL, VOCAB, Checkpoint, errors, generate, random_oracle, random_prompts
 from tests.support.offline import assert_compiles, every_card, warm_up_model
+from tests.support.pressure import errors_under_pressure
 
 PAGE, CPU = 256, torch.device("cpu")
 FLASH = {key: value for key, value in shape("deepseek-v4-flash").items() if key != "quantization_config"}
@@ -261,19 +262,7 @@ def test_every_kernel_of_the_model_compiles(capability):
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "fp8"}, {"speculative_config": {"method": "mtp"}}], ids=str)
 def test_graphs_preemption_and_prefix_hits_on_unwritten_memory(checkpoint, options, monkeypatch):
-    from triton import knobs
-
-    on_gpu = {"device": "cuda", "dtype": "bfloat16", "max_num_batched_tokens": 100, "snapshot_memory_gb": 0.01}
-    with checkpoint.llm(**on_gpu, **options, num_gpu_blocks_override=4) as llm:
-        cache, compiled = llm._core.executor._started.runner.cache, []
-        for tensor in cache.paged + cache.slotted:
-            tensor.view(torch.uint8).fill_(255)
-        monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
-        prompts = random_prompts(1, 230, 120, 300)
-        results = generate(llm, prompts, 60, prompt_logprobs=0) + generate(llm, prompts[::-1], 60)
-        assert llm._core.stats().preemptions > 0 and results[4].num_cached_tokens == PAGE and not compiled
-    for result in results:
-        found = errors(result, checkpoint.logprobs([*result.prompt_token_ids, *result.outputs[0].token_ids]))
+    for found in errors_under_pressure(checkpoint, options, monkeypatch):
         assert found.isfinite().all() and found.median() < 0.05
 
 
