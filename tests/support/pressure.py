@@ -17,6 +17,5 @@ def errors_under_pressure(checkpoint, options, monkeypatch):
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
         prompts = random_prompts(1, 230, 120, 300)
         results = generate(llm, prompts, 60, prompt_logprobs=0) + generate(llm, prompts[::-1], 60)
-        assert llm._core.stats().preemptions > 0 and not compiled
-        assert results[4].num_cached_tokens == llm._core.info.page_size
+        assert llm._core.stats().preemptions > 0 and results[4].num_cached_tokens == 256 and not compiled
     return [errors(each, checkpoint.logprobs([*each.prompt_token_ids, *each.outputs[0].token_ids])) for each in results]
