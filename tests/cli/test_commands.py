@@ -1,3 +1,4 @@
+import os
 import re
 import socket
 import subprocess
@@ -6,6 +7,7 @@ from dataclasses import fields
 
 import pytest
 
+from benchmarks.shapes import write_shape
 from latentserve.cli import flags
 from latentserve.cli.main import COMMANDS, main, parse
 from latentserve.cli.serve import server_settings
@@ -92,6 +94,15 @@ def test_a_start_that_fails_says_why_without_a_traceback(tmp_path):
         ]:
             result = run("serve", *arguments)
             assert result.returncode == 1 and words in result.stderr and "Traceback" not in result.stderr
+
+
+def test_output_that_nobody_reads_ends_the_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "latentserve", "plan", write_shape("deepseek-v2-lite"), "--gpus=1"]
+    with open(writing) as pipe:
+        result = subprocess.run([*command, "--gpu-memory=80"], env=ENVIRONMENT, stdout=pipe, stderr=subprocess.PIPE)
+    assert result.returncode == 141 and b"BrokenPipe" not in result.stderr
 
 
 def test_chat_in_the_terminal(tmp_path):

@@ -1,6 +1,8 @@
 """The `latentserve` command."""
 
 import argparse
+import os
+import select
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -47,10 +49,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         args = parse(arguments)
         args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        if not _reader_has_gone():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        sys.exit(141)
     except LatentserveError as error:
         sys.exit(f"latentserve: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _reader_has_gone() -> bool:
+    """As `head` does. Another pipe that breaks is an error."""
+    output = select.poll()
+    output.register(sys.stdout, select.POLLERR)
+    return bool(output.poll(0))
 
 
 if __name__ == "__main__":
