@@ -79,7 +79,7 @@ def start_on_a_card(monkeypatch, host_gib, **options):
     monkeypatch.setattr(start, "choose_device", lambda _: (torch.device("cuda"), torch.bfloat16, True))
     monkeypatch.setattr(start, "assemble", only_sketch)
     monkeypatch.setattr(start.memory, "usable_bytes", lambda *_: 20 * GIB)
-    monkeypatch.setattr(expert_split, "_available_bytes", lambda _: host_gib * GIB)
+    monkeypatch.setattr(expert_split, "host_memory", lambda _: host_gib * GIB)
     start.start_runner(options_of(**options))
 
 
@@ -102,9 +102,9 @@ def test_a_container_limits_the_host_memory(monkeypatch, tmp_path):
     (tmp_path / "none").write_text("max\n")
     (tmp_path / "limit").write_text("1000\n")
     monkeypatch.setattr("latentserve.ops.runtime.host_memory._CGROUP_LIMITS", [tmp_path / "absent", tmp_path / "none"])
-    assert expert_split._available_bytes(1) > 1000
+    assert expert_split.host_memory() > 1000
     monkeypatch.setattr("latentserve.ops.runtime.host_memory._CGROUP_LIMITS", [tmp_path / "limit"])
-    assert expert_split._available_bytes(1) < 1000
+    assert expert_split.host_memory() < 1000
 
 
 def test_a_limit_on_pinned_memory_is_named(monkeypatch):

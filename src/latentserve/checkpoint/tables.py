@@ -101,7 +101,7 @@ def fill_tables(tables: Sequence[HostTable], seed: int) -> None:
         log.warning(
             "The n-gram tables take %.0f GiB, and %.0f GiB of host memory is available. Their rows are read from the "
             "disk when they are needed, which slows every step.",
-            *(needed / 2**30, memory / 2**30),
+            *(needed / 2**30, max(memory, 0) / 2**30),
         )
     for index, table in enumerate(tables):
         table.fill(seed + index, fits)

@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import psutil
-
 from latentserve.errors import ConfigError
 from latentserve.layers.expert_pool import ExpertShape, PoolPlan
 from latentserve.models.assembly import Assembly
-from latentserve.ops.runtime.host_memory import container_limits
+from latentserve.ops.runtime.host_memory import host_memory
 from latentserve.options import EngineOptions
 from latentserve.runner.startup.memory import GIB, SLOT_SHARE, SNAPSHOT_SHARE, unmeasured_bytes
 
@@ -79,7 +77,7 @@ def check_host_fits(split: Split, options: EngineOptions) -> None:
     """Pinning more than there is would get the process killed. The machine's other ranks are taken to need as much."""
     ranks = options.ranks // options.nnodes
     prefixes = int((options.kv_offloading_size or 0) * GIB) // options.nnodes
-    needed, available = ranks * (split.host_bytes + _HOST_MARGIN) + prefixes, _available_bytes(ranks)
+    needed, available = ranks * (split.host_bytes + _HOST_MARGIN) + prefixes, host_memory(ranks)
     if split.pools and needed > available:
         raise ConfigError(
             f"The host has too little memory: cpu_offload_gb puts {split.host_bytes / GIB:.1f} GiB of experts there"
@@ -87,8 +85,3 @@ def check_host_fits(split: Split, options: EngineOptions) -> None:
             f"{max(available, 0) / GIB:.1f} GiB is available. Free some, raise the container's limit, or make room on "
             "the GPU for more experts: lower max_model_len or max_num_batched_tokens, or use more GPUs."
         )
-
-
-def _available_bytes(ranks: int) -> int:
-    used = ranks * psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - used for limit in container_limits())])
