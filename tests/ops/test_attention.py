@@ -124,6 +124,13 @@ def test_absorbed_attention_with_padding(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 20, 128])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_absorbed_attention_over_many_tiles_of_eight_bits(dtype, heads):
+    check_absorbed([(0, 1), (30000, 1), (190, 2), (63, 1)], heads, dtype, padding=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 20, 128])
 def test_absorbed_attention_of_many_uneven_contexts(heads):
     check_absorbed([(length, 1) for length in torch.randint(900, (299,)).tolist()] + [(40000, 1)], heads, padding=20)
 

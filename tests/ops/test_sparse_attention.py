@@ -62,9 +62,17 @@ def test_a_short_prefill_splits_long_lists(poisoned_memory):
 
 @on_every_card
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
-def test_eight_bit_rows(dtype, poisoned_memory):
-    sources, decode = [source([100, 3], [WIDTH, ROTARY], dtype)], dtype == torch.int8
-    assert_kernel_matches(rand(2, 64, WIDTH), rand(2, 64, ROTARY), sources, 0.1, decode=decode)
+@both_forms
+def test_eight_bit_rows(dtype, decode, poisoned_memory):
+    sources = [source([400 if ON_GPU else 100, 3, 0], [WIDTH, ROTARY], dtype)]
+    assert_kernel_matches(rand(3, 64, WIDTH), rand(3, 64, ROTARY), sources, 0.1, decode=decode)
+
+
+@both_forms
+def test_eight_bit_rows_without_a_rotary_part(decode, poisoned_memory):
+    q, rows = rand(2, 64, WIDTH), source([200, 64], [WIDTH], torch.float8_e4m3fn)
+    assert_kernel_matches(q, None, [rows], 0.1, decode=decode)
+    assert_kernel_matches(q, None, [source([70, 5], [WIDTH]), rows], 0.1, decode=decode)
 
 
 @on_every_card

@@ -18,6 +18,7 @@ from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla import tiles
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
+from latentserve.ops.runtime.opaque import opaque
 from latentserve.ops.runtime.pdl import fence, pdl_launch_dependents, pdl_wait, pdl_wait_and_launch, prefetch
 from latentserve.ops.runtime.policy import policy, try_hopper
 
@@ -132,6 +133,8 @@ def _mla_decode(
         rows = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE + keys
         seen = position + keys < end
         latents = load_unscaled(cache + rows[:, None] * ROW_DIM + rank, seen[:, None], DTYPE)
+        if cache_scales is not None:
+            latents = opaque(latents)  # or each MMA widens them for itself, and one transposes them byte by byte
         if ROPE_DIM:
             rope_keys = load_unscaled(cache + rows[:, None] * ROW_DIM + RANK + rope, seen[:, None], DTYPE)
         scores = tl.dot(queries, tl.trans(latents))
@@ -204,17 +207,18 @@ def merge(partial: Tensor, lse: Tensor, of_token: Tensor, out: Tensor | None = N
 
 def mla_decode(q_latent: Tensor, q_rope: Tensor, cache: CacheRows, batch: Batch, scale: float) -> Tensor:
     q_latent, q_rope, (_, heads, rank) = q_latent.contiguous(), dense_rows(q_rope), q_latent.shape
-    tile = pick(tiles.DECODE, heads)
-    if not policy().wgmma or cache.scales is not None:
+    tile = pick(tiles.DECODE if cache.scales is None else tiles.DECODE_EIGHT_BIT, heads)
+    if not policy().wgmma:
         tile = tiles.AttentionTile(min(max(power_of_two(heads), 16), 32), 32, 4, 2, programs=2)
     head_blocks = cdiv(heads, tile.queries)
     wanted = max(policy().multiprocessors * tile.programs // head_blocks, 1)
     splits = batch.once(("splits", wanted, tile.keys), lambda: plan_splits(batch, wanted, tile.keys))
     most = splits.table.shape[0]
     partial, lse = q_latent.new_empty(most, heads, rank), q_latent.new_empty(most, heads, dtype=torch.float32)
-    suits = tiles.hopper_decode_takes(heads, rank, q_rope.shape[2]) and cache.scales is None and batch.page_size == 64
+    suits = tiles.hopper_decode_takes(heads, rank, q_rope.shape[2]) and batch.page_size == 64
     arguments = q_latent, q_rope, cache, batch, splits.table, partial, lse, scale * LOG2_E.value
-    if suits and try_hopper("latentserve.ops.mla.decode_hopper:attend", q_rope.shape[1:], *arguments):
+    variant = *q_rope.shape[1:], cache.values.dtype
+    if suits and try_hopper("latentserve.ops.mla.decode_hopper:attend", variant, *arguments):
         return merge(partial, lse, splits.of_token)
     launch(
         _mla_decode,

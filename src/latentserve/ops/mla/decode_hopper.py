@@ -1,9 +1,10 @@
-"""MLA decode on Hopper, warp-specialised in Gluon, for plain caches. Sparse attention shares its loop.
+"""MLA decode on Hopper, warp-specialised in Gluon. Sparse attention shares its loop.
 
 A program has 64 heads of one token. Four warps score a tile of 64 rows. Meanwhile eight others accumulate the tile
 before it, half of the columns to each warp group, and then gather the tile after it into the buffer that this frees.
 
 A source of rows is (cache, list, count). The list names each row or, with PAGED, each page of 64 rows.
+With `scales`, the first source has eight bits and the second is empty. Its rows then come through registers.
 """
 
 from torch import Tensor
@@ -71,6 +72,38 @@ def _list(tile: gl.tensor, first: gl.tuple, second: gl.tuple, PAGED: gl.constexp
 
 
 @gluon.jit
+def _rows(listed: gl.tensor, PAGED: gl.constexpr) -> gl.tensor:
+    rows = listed.to(gl.int64)
+    if PAGED:
+        rows = rows * TILE + gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
+    return rows
+
+
+@gluon.jit
+def _load_eight_bit(
+    cache: gl.tensor, scales: gl.tensor, listed: gl.tensor, ROPE_DIM: gl.constexpr, PAGED: gl.constexpr
+) -> gl.tuple:
+    """For each part of the rows: its values, and their scales."""
+    PARTS: gl.constexpr = 2 if ROPE_DIM else 1
+    rows, real, parts = _rows(listed, PAGED)[:, None], (listed >= 0)[:, None], ()
+    for part in gl.static_range(PARTS):
+        columns = part * RANK + gl.arange(0, ROPE_DIM if part else RANK, gl.SliceLayout(0, COPIES))
+        values = gl.load(cache + rows * (RANK + ROPE_DIM) + columns[None, :], real, 0.0)
+        parts += ((values, gl.load(scales + rows * PARTS + part, real, 0.0)),)  # type: ignore[assignment]
+    return parts
+
+
+@gluon.jit
+def _store_widened(tile: gl.tensor, parts: gl.tuple, buffers: gl.tuple) -> None:
+    for part in gl.static_range(len(parts)):
+        widened = parts[part][0].to(gl.float16).to(gl.float32) * parts[part][1]
+        buffers[part].index(tile % 2).store(widened.to(buffers[part].dtype))
+    fence_async_shared()
+    barrier()
+    async_copy.mbarrier_arrive(buffers[2].index(tile % 2), increment_count=False)  # also when the queries are there
+
+
+@gluon.jit
 def _gather(
     tile: gl.tensor,
     first: gl.tuple,
@@ -81,9 +114,7 @@ def _gather(
     PAGED: gl.constexpr,
 ) -> None:
     keys, rope_keys, signals = buffers
-    rows = listed.to(gl.int64)
-    if PAGED:
-        rows = rows * TILE + gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
+    rows = _rows(listed, PAGED)
     starts = gl.where(_locate(tile, first[2], second[2])[0], first[0], second[0]) + rows * (RANK + ROPE_DIM)
     _copy(keys.index(tile % 2), starts, listed >= 0)
     if ROPE_DIM:
@@ -125,18 +156,33 @@ def _score(
 
 @gluon.jit
 def _accumulate(
-    first: gl.tuple, second: gl.tuple, buffers: gl.tuple, handed: gl.tuple, ROPE_DIM: gl.constexpr, PAGED: gl.constexpr
+    first: gl.tuple,
+    second: gl.tuple,
+    scales: gl.tensor,
+    buffers: gl.tuple,
+    handed: gl.tuple,
+    ROPE_DIM: gl.constexpr,
+    PAGED: gl.constexpr,
 ) -> tuple[gl.tensor]:
     keys, _, signals = buffers
     tiles, acc = gl.cdiv(first[2], TILE) + gl.cdiv(second[2], TILE), gl.zeros([TILE, RANK], gl.float32, SUMS)
+    if scales is not None:
+        listed = _list(2, first, second, PAGED)
     for tile in range(tiles):
-        listed = _list(tile + 2, first, second, PAGED)
+        if scales is None:
+            listed = _list(tile + 2, first, second, PAGED)
+        else:
+            parts = _load_eight_bit(first[0], scales, listed, ROPE_DIM, PAGED)
+            listed = _list(tile + 3, first, second, PAGED)
         mbarrier.wait(signals.index(WRITTEN), tile % 2)
         acc = warpgroup_mma(handed[0], keys.index(tile % 2), acc * handed[1].load(BY_HEAD)[:, None])
         barrier()
         mbarrier.arrive(signals.index(USED))
         if tile + 2 < tiles:
-            _gather(tile + 2, first, second, listed, buffers, ROPE_DIM, PAGED)
+            if scales is None:
+                _gather(tile + 2, first, second, listed, buffers, ROPE_DIM, PAGED)
+            else:
+                _store_widened(tile + 2, parts, buffers)
     return (acc,)
 
 
@@ -146,6 +192,7 @@ def attend_tiles(
     q_rope: gl.tuple,
     first: gl.tuple,
     second: gl.tuple,
+    scales: gl.tensor,
     scale: gl.tensor,
     ROPE_DIM: gl.constexpr,
     PAGED: gl.constexpr,
@@ -180,12 +227,20 @@ def attend_tiles(
     _copy(queries[0], q[0] + heads * q[1], heads >= 0)
     if ROPE_DIM:
         _copy(queries[1], q_rope[0] + heads * q_rope[1], heads >= 0)
+    if scales is not None:
+        parts = (
+            _load_eight_bit(first[0], scales, listed[0], ROPE_DIM, PAGED),
+            _load_eight_bit(first[0], scales, listed[1], ROPE_DIM, PAGED),
+        )
     for tile in gl.static_range(2):
-        _gather(gl.to_tensor(tile), first, second, listed[tile], buffers, ROPE_DIM, PAGED)
+        if scales is None:
+            _gather(gl.to_tensor(tile), first, second, listed[tile], buffers, ROPE_DIM, PAGED)
+        else:
+            _store_widened(gl.to_tensor(tile), parts[tile], buffers)
     async_copy.commit_group()
     (acc,) = gl.warp_specialize(
         [
-            (_accumulate, (first, second, buffers, handed, ROPE_DIM, PAGED)),
+            (_accumulate, (first, second, scales, buffers, handed, ROPE_DIM, PAGED)),
             (_score, (queries, buffers, handed, (first[2], second[2]), scale, ROPE_DIM)),
         ],
         [4],
@@ -217,6 +272,7 @@ def _mla_decode_hopper(
     rope_stride: gl.tensor,
     rope_head_stride: gl.tensor,
     cache: gl.tensor,
+    scales: gl.tensor,
     page_table: gl.tensor,
     table_stride: gl.tensor,
     splits: gl.tensor,
@@ -235,7 +291,7 @@ def _mla_decode_hopper(
         rope = q_rope + token * rope_stride + first_head * rope_head_stride, rope_head_stride
         rows, no_rows = (cache, pages, end - start), (cache, pages, start * 0)
         pdl_wait_and_launch()
-        acc, row_max, total = attend_tiles(queries, rope, rows, no_rows, scale, ROPE_DIM, True)
+        acc, row_max, total = attend_tiles(queries, rope, rows, no_rows, scales, scale, ROPE_DIM, True)
         gl.store(lse + split * HEADS + first_head + head_range(BY_HEAD), row_max + gl.log2(total))
         store_output(partial + (split * HEADS + first_head) * RANK, acc, total)
 
@@ -255,7 +311,15 @@ def attend(
     launch(
         _mla_decode_hopper,
         (most * heads // TILE.value,),
-        *(q_latent, q_rope, *q_rope.stride()[:2], cache.values, batch.page_table, batch.page_table.stride(0)),
+        *(
+            q_latent,
+            q_rope,
+            *q_rope.stride()[:2],
+            cache.values,
+            cache.scales,
+            batch.page_table,
+            batch.page_table.stride(0),
+        ),
         *(splits, partial, lse, scale, heads, q_rope.shape[2]),
         pdl=True,
         num_warps=WARPS,

@@ -28,6 +28,11 @@ DECODE: Table[AttentionTile] = [  # by the number of heads
     (32, AttentionTile(32, 64, 8, 5)),
     (ANY, AttentionTile(64, 64, 8, 3)),
 ]
+DECODE_EIGHT_BIT: Table[AttentionTile] = [
+    (16, AttentionTile(16, 32, 4, 3, programs=2)),
+    (32, AttentionTile(32, 64, 8, 3)),
+    (ANY, AttentionTile(64, 64, 8, 2)),
+]
 MERGE: Table[MergeTile] = [  # by the number of tokens
     (2, MergeTile(128, 64, 4, eager=True)),
     (32, MergeTile(32, 128, 2)),

@@ -25,6 +25,8 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         x = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
     elif x.dtype == tl.float8e4nv:
         x = x.to(tl.float16)
+    if x.dtype == tl.float16 and dtype == tl.bfloat16:
+        x = x.to(tl.float32)  # Triton 3.9 would convert directly, with an instruction that is far slower than these two
     return x.to(dtype)
 
 

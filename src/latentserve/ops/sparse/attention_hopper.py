@@ -1,4 +1,4 @@
-"""Attention over selected rows on Hopper, for plain caches and enough tokens to fill the GPU."""
+"""Attention over selected rows on Hopper, for enough tokens to fill the GPU. Only a lone source may have eight bits."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,7 @@ def _sparse_attention_hopper(
     rope_token_stride: gl.tensor,
     rope_head_stride: gl.tensor,
     values: gl.tensor,
+    scales: gl.tensor,
     rows: gl.tensor,
     ranges: gl.tensor,
     other_values: gl.tensor,
@@ -48,7 +49,7 @@ def _sparse_attention_hopper(
             q_rope + token * rope_token_stride + first_head * rope_head_stride,
             rope_head_stride,
         )
-    acc, row_max, total = attend_tiles(queries, rope, first, second, scale, ROPE_DIM, False)
+    acc, row_max, total = attend_tiles(queries, rope, first, second, scales, scale, ROPE_DIM, False)
     if sinks is not None:
         total += gl.exp2(gl.load(sinks + first_head + head_range(BY_HEAD)) * LOG2_E - row_max)
     store_output(out + (token * HEADS + first_head) * RANK, acc, total)
@@ -59,12 +60,13 @@ def attend(
 ) -> None:
     """`scale` gives logits to the base 2."""
     tokens, heads, _ = q.shape
-    lists = [each for cache, selection in sources for each in (cache.values, *selection)]
+    lists: list[Tensor | None] = [each for cache, selection in sources for each in (cache.values, *selection)]
+    lists.insert(1, sources[0][0].scales)
     rope = (None, 0, 0) if q_rope is None else (q_rope, *q_rope.stride()[:2])
     launch(
         _sparse_attention_hopper,
         (tokens * heads // TILE.value,),
-        *(q, *q.stride()[:2], *rope, *lists, *[None] * (6 - len(lists)), scale, sinks, out),
+        *(q, *q.stride()[:2], *rope, *lists, *[None] * (7 - len(lists)), scale, sinks, out),
         *(heads, 0 if q_rope is None else TILE.value),
         pdl=True,
         num_warps=WARPS,

@@ -12,6 +12,7 @@ from latentserve.ops.mla.tiles import hopper_decode_takes
 from latentserve.ops.quant.e4m3 import loadable, widen
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOG2_E
+from latentserve.ops.runtime.opaque import opaque
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 from latentserve.ops.runtime.policy import policy, try_hopper
 from latentserve.ops.sparse.reference import Source
@@ -61,6 +62,8 @@ def _accumulate(
         row = tl.load(rows + tl.minimum(places, end - 1)).to(tl.int64)
         pointers = values + row[:, None] * (HEAD_DIM + ROPE_DIM)
         keys = widen(tl.load(pointers + tl.arange(0, HEAD_DIM)), q.dtype)
+        if scales is not None:
+            keys = opaque(keys)  # see `mla.decode`
         logits = tl.dot(q, tl.trans(keys))
         if scales is not None:
             key_scales = tl.load(scales + row * PARTS)
@@ -182,8 +185,9 @@ def sparse_attention(
     size, rope_dim = power_of_two(tokens) if decode else None, 0 if q_rope is None else q_rope.shape[2]
     eight_bit = any(cache.scales is not None for cache, _ in sources)
     fills_gpu = size is None or size * heads // 64 >= LEAST_OCCUPANCY * policy().multiprocessors
-    if fills_gpu and not eight_bit and hopper_decode_takes(heads, head_dim, rope_dim):
-        variant, arguments = (heads, rope_dim, len(sources), sinks is None), (q, q_rope, sources, scale, sinks, out)
+    if fills_gpu and (len(sources) == 1 or not eight_bit) and hopper_decode_takes(heads, head_dim, rope_dim):
+        variant = heads, rope_dim, len(sources), sinks is None, sources[0][0].values.dtype
+        arguments = q, q_rope, sources, scale, sinks, out
         if try_hopper("latentserve.ops.sparse.attention_hopper:attend", variant, *arguments):
             return out
     tiles, splits = _plan(size, heads, eight_bit)
