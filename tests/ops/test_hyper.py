@@ -2,7 +2,16 @@ import pytest
 import torch
 
 from latentserve.ops.mhc import kernels as hyper
-from latentserve.ops.mhc.reference import SHARES, STREAMS, TAIL, StreamMixer, read_late, read_streams, write_streams
+from latentserve.ops.mhc.reference import (
+    SHARES,
+    STREAMS,
+    TAIL,
+    StreamMixer,
+    read_late,
+    read_streams,
+    write_and_read_streams,
+    write_streams,
+)
 from tests.support.kernels import ON_GPU, assert_close, padded, rand
 
 SIZES = [(1, 1088), (19, 72)] + [(1, 4096), (200, 4096), (1000, 7168)] * ON_GPU
@@ -43,6 +52,18 @@ def test_streams_that_are_read_late(tokens, hidden, poisoned_memory):
     assert_close(written, write_streams.reference(streams, output, shares))
     assert_close(written[:, -TAIL:].float().view(tokens, -1, STREAMS).sum(1), shares[:, SHARES:], 1e-4)
     assert_close(read_late.kernel(written), read_late.reference(written))
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 1088), (19, 72), (65, 72)] + [(1, 4096), (64, 5120)] * ON_GPU)
+def test_write_and_read_streams(tokens, hidden, late, poisoned_memory):
+    streams, output = padded(0.3 * rand(tokens, STREAMS * hidden + TAIL * late)), padded(rand(tokens, hidden))
+    shares = 0.3 * rand(tokens, SHARES + STREAMS * late, dtype=torch.float32)
+    mixer = random_mixer(hidden, writes=True)._replace(late=late)
+    written, *read = write_and_read_streams.kernel(streams, output, shares, mixer)
+    assert_close(written, write_streams.reference(streams, output, shares))
+    for got, want in zip(read, read_streams.reference(written, mixer), strict=True):
+        assert_close(got, want)
 
 
 def test_the_zero_streams_of_padding_stay_finite():

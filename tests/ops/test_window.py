@@ -11,7 +11,7 @@ from latentserve.ops.compress.entries import pool_entries, store_entries
 from latentserve.ops.compress.reference import Pooling, compress, select_all_entries, select_pooled_tokens
 from latentserve.ops.compress.window import prepare_heads, ring_history, rotate_back, select_ring_rows
 from latentserve.ops.kv.rows import CacheRows
-from latentserve.ops.mhc.reference import StreamMixer, read_streams, write_streams
+from latentserve.ops.mhc.reference import StreamMixer, read_streams, write_and_read_streams, write_streams
 from latentserve.ops.mla.reference import store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.reference import Selection, sparse_attention, top_k
@@ -191,6 +191,7 @@ def own_kernels():
     for tokens in (1, 8192):
         streams = torch.empty(tokens, 16384).bfloat16()
         write_streams(streams, *read_streams(streams, mixer))
+        write_and_read_streams(streams, *read_streams(streams, mixer), mixer)
 
 
 def meta_batch():

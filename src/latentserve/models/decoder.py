@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -18,7 +18,7 @@ from latentserve.models.raw_config import RawConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import linear
-from latentserve.ops.mhc.reference import read_streams, write_streams
+from latentserve.ops.mhc.reference import read_streams, write_and_read_streams, write_streams
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.weight import Weight
 from latentserve.parallel.group import Group
@@ -195,12 +195,17 @@ class Decoder:
         """Pass the stream through blocks, each within its residual connection or its hyper-connection."""
         if blocks[0].depth:
             return run_over_depth(blocks, x, lambda block, inputs: self._join(block, inputs, batch, cache, None))
-        for block in blocks:
+        read: Sequence[Tensor] = ()  # a block's input and shares, if the block before has made them
+        for block, following in zip_longest(blocks, [each.mhc for each in blocks[1:]]):
             if block.mhc is None:
                 x = self._join(block, x, batch, cache, residual=x)
+                continue
+            inputs, shares = read or read_streams(x, block.mhc)
+            output = self._join(block, inputs, batch, cache, residual=None)
+            if following is None:
+                x, read = write_streams(x, output, shares), ()
             else:
-                inputs, shares = read_streams(x, block.mhc)
-                x = write_streams(x, self._join(block, inputs, batch, cache, residual=None), shares)
+                x, *read = write_and_read_streams(x, output, shares, following)
         return x
 
     def _run_tapped(self, tap: Tap, x: Tensor, batch: Batch, cache: Cache) -> Tensor:

@@ -1,4 +1,7 @@
-"""mHC in three kernels: the logits in parts, then the block's input beside the shares, then the mix."""
+"""mHC in three kernels: the logits in parts, then the block's input beside the shares, then the mix.
+
+With few tokens, one kernel makes the mix and the next block's logits.
+"""
 
 from typing import NamedTuple
 
@@ -27,7 +30,35 @@ class Tile(NamedTuple):
 # Few tokens are cut into many parts, so that all multiprocessors share the reading of the projection.
 FEW_TOKENS = 256
 TILES = {"few": Tile(16, 256, 256, 4), "many": Tile(128, 64, 1024, 4)}
+FUSED_TOKENS, FUSED_WARPS = 64, 4  # the fused kernel reads the old streams once for each new one
 READ_COLUMNS, WRITE_COLUMNS = 512, 1024
+
+
+@triton.jit
+def _load_projection(
+    projection: tl.tensor, inside: tl.tensor, dtype: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """A float32 row is two rows in the streams' type: its rounded value, and what the rounding took off."""
+    half = tl.arange(0, 2 * PART)[:, None]
+    exact = tl.load(projection + half // 2 * COLUMNS, (half < 2 * ROWS) & inside, 0.0)
+    rounded = exact.to(dtype)
+    return tl.where(half % 2 == 0, rounded, (exact - rounded).to(dtype))
+
+
+@triton.jit
+def _squares(x: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(x.to(tl.float32) * x, [x.shape[0], x.shape[1] // 8, 8]), 2)
+
+
+@triton.jit
+def _store_part(
+    parts: tl.tensor, total: tl.tensor, squares: tl.tensor, token: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    row = tl.arange(0, PART)[:, None]
+    parts += (token * tl.num_programs(0) + tl.program_id(0)) * PART
+    logits = tl.sum(tl.reshape(total, [PART, 2, token.shape[0]]), 1)
+    tl.store(parts[None, :] + row, logits, (row < ROWS) & (token < tokens))
+    tl.store(parts + PART - 1, tl.sum(squares, 1), token < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -43,28 +74,20 @@ def _project_streams(
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """A float32 weight is two rows in the streams' type: its rounded value, and what the rounding took off."""
     token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    half = tl.arange(0, 2 * PART)[:, None]
-    projection += half // 2 * COLUMNS
     streams += token[:, None] * stride
     total, squares = tl.zeros([2 * PART, TOKENS], tl.float32), tl.zeros([TOKENS, BLOCK // 8], tl.float32)
     if SPAN > BLOCK:
         pdl_wait_and_launch()
     for done in range(0, SPAN, BLOCK):
         column = tl.program_id(0) * SPAN + done + tl.arange(0, BLOCK)[None, :]
-        exact = tl.load(projection + column, (half < 2 * ROWS) & (column < COLUMNS), 0.0)
-        rounded = exact.to(streams.dtype.element_ty)
-        weights = tl.where(half % 2 == 0, rounded, (exact - rounded).to(rounded.dtype))
+        weights = _load_projection(projection + column, column < COLUMNS, streams.dtype.element_ty, ROWS, COLUMNS)
         if SPAN == BLOCK:
             pdl_wait_and_launch()
         x = tl.load(streams + column, (token < tokens)[:, None] & (column < COLUMNS), 0.0)
         total = tl.dot(weights, tl.trans(x), total)
-        squares += tl.sum(tl.reshape(x.to(tl.float32) * x, [TOKENS, BLOCK // 8, 8]), 2)
-    row = tl.arange(0, PART)[:, None]
-    parts += (token * tl.num_programs(0) + tl.program_id(0)) * PART
-    tl.store(parts[None, :] + row, tl.sum(tl.reshape(total, [PART, 2, TOKENS]), 1), (row < ROWS) & (token < tokens))
-    tl.store(parts + PART - 1, tl.sum(squares, 1), token < tokens)
+        squares += _squares(x)
+    _store_part(parts, total, squares, token, tokens, ROWS)
 
 
 @triton.jit
@@ -156,6 +179,14 @@ def _read_streams(
 
 
 @triton.jit
+def _write_tail(shares: tl.tensor, tail: tl.tensor, wanted: tl.tensor) -> None:
+    place = tl.arange(0, TAIL)
+    reading = tl.load(shares + SHARES + place % STREAMS, wanted & (place < 2 * STREAMS), 0.0)
+    rounded = reading.to(tail.dtype.element_ty).to(tl.float32)
+    tl.store(tail + place, tl.where(place < STREAMS, rounded, reading - rounded), wanted)
+
+
+@triton.jit
 def _write_streams(
     streams: tl.tensor,
     output: tl.tensor,
@@ -183,19 +214,54 @@ def _write_streams(
             total += tl.load(shares + term * STREAMS + new) * terms[term].to(tl.float32)
         totals += (total,)
     if LATE:
-        place = tl.arange(0, TAIL)
-        reading = tl.load(shares + SHARES + place % STREAMS, place < 2 * STREAMS, 0.0)
-        rounded = reading.to(out.dtype.element_ty).to(tl.float32)
-        tail = tl.where(place < STREAMS, rounded, reading - rounded)
-        tl.store(out + STREAMS * HIDDEN + place, tail, tl.program_id(1) == 0)
+        _write_tail(shares, out + STREAMS * HIDDEN, tl.program_id(1) == 0)
     # No load may be moved above a store, so the stores come last.
     for new in tl.static_range(STREAMS):
         tl.store(out + new * HIDDEN + column, totals[new], column < HIDDEN)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _write_and_project(
+    streams: tl.tensor,
+    output: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    projection: tl.tensor,
+    parts: tl.tensor,
+    tokens: int,
+    stride: int,
+    output_stride: int,
+    ROWS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LATE: tl.constexpr,
+) -> None:
+    """A program makes some columns of one new stream, and their part of the logits."""
+    BLOCKS: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
+    new, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    row, real = token[:, None], (token < tokens)[:, None]
+    inside = real & (column < HIDDEN)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    weights = _load_projection(projection + new * HIDDEN + column, column < HIDDEN, DTYPE, ROWS, STREAMS * HIDDEN)
+    shares += row * (SHARES + STREAMS * LATE)
+    out += row * (STREAMS * HIDDEN + TAIL * LATE)
+    pdl_wait_and_launch()
+    mixed = tl.load(shares + new, real, 0.0) * tl.load(output + row * output_stride + column, inside, 0.0)
+    for old in tl.static_range(STREAMS):
+        term = tl.load(streams + row * stride + old * HIDDEN + column, inside, 0.0)
+        mixed += tl.load(shares + (old + 1) * STREAMS + new, real, 0.0) * term
+    x = mixed.to(DTYPE)
+    tl.store(out + new * HIDDEN + column, x, inside)
+    _store_part(parts, tl.dot(weights, tl.trans(x)), _squares(x), token, tokens, ROWS)
+    if LATE:
+        _write_tail(shares, out + STREAMS * HIDDEN, real & (tl.program_id(0) == 0))
+
+
 def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
     tokens, columns = len(streams), mixer.projection.shape[1]
-    hidden, tile = columns // reference.STREAMS, TILES["few" if tokens <= FEW_TOKENS else "many"]
+    tile = TILES["few" if tokens <= FEW_TOKENS else "many"]
     count = cdiv(columns, tile.span)
     parts = streams.new_empty(tokens, count, PART.value, dtype=torch.float32)
     launch(
@@ -206,6 +272,31 @@ def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
         num_warps=tile.warps,
         pdl=True,
     )
+    return _read_by_parts(streams, parts, mixer)
+
+
+def write_and_read_streams(
+    streams: Tensor, output: Tensor, shares: Tensor, mixer: StreamMixer
+) -> tuple[Tensor, Tensor, Tensor]:
+    (tokens, hidden), tile = output.shape, TILES["few"]
+    if tokens > FUSED_TOKENS:
+        out = write_streams(streams, output, shares)
+        return out, *read_streams(out, mixer)
+    out, count = streams.new_empty(streams.shape), reference.STREAMS * cdiv(hidden, tile.columns)
+    parts = streams.new_empty(tokens, count, PART.value, dtype=torch.float32)
+    launch(
+        _write_and_project,
+        (count, cdiv(tokens, tile.tokens)),
+        *(streams, output, shares, out, mixer.projection, parts, tokens, streams.stride(0), output.stride(0)),
+        *(len(mixer.base), hidden, tile.tokens, tile.columns, shares.shape[1] > reference.SHARES),
+        num_warps=FUSED_WARPS,
+        pdl=True,
+    )
+    return out, *_read_by_parts(out, parts, mixer)
+
+
+def _read_by_parts(streams: Tensor, parts: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
+    (tokens, count, _), hidden = parts.shape, mixer.projection.shape[1] // reference.STREAMS
     x = streams.new_empty(tokens, hidden)
     shares = parts.new_empty(tokens, reference.SHARES * mixer.writes + reference.STREAMS * mixer.late)
     programs = cdiv(hidden, READ_COLUMNS) + mixer.writes

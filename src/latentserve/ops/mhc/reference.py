@@ -77,6 +77,15 @@ def write_streams(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
     return torch.cat([written, rounded, rest.to(streams.dtype)], 1)
 
 
+@operation(kernel="latentserve.ops.mhc.kernels:write_and_read_streams")
+def write_and_read_streams(
+    streams: Tensor, output: Tensor, shares: Tensor, mixer: StreamMixer
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The streams after a block, and then the input and the shares of the next, whose mixer this is."""
+    written = write_streams.reference(streams, output, shares)
+    return written, *read_streams.reference(written, mixer)
+
+
 def _weigh(streams: Tensor, weights: Tensor) -> Tensor:
     return (weights[..., None] * streams.unflatten(1, (STREAMS, -1))).sum(1)
 
