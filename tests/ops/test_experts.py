@@ -60,7 +60,7 @@ def test_ties_and_nan_give_distinct_experts_in_range(version, value):
     assert version(logits, Routing(4, "sigmoid", True, 1.0, 4, 2, 2), slots(1))[0].tolist() == [[0, 1, 2, 3]]
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 7, 40, 700] if ON_GPU else [1, 2, 7, 140])
+@pytest.mark.parametrize("tokens", [1, 2, 7, 16, 17, 700 if ON_GPU else 140])
 def test_run_experts(tokens):
     number, hidden, width = (9, 2304, 1408) if ON_GPU else (5, 48, 24)
     experts = Experts(random_weight(number * 2 * width, hidden), random_weight(number * hidden, width), 1.5, shared=1)

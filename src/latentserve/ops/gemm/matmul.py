@@ -1,13 +1,13 @@
 """GEMMs on tensor cores: dense, by group, or by expert."""
 
 from math import ceil, gcd, prod
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.ops.gemm.assignment import Assignment, sorted_block, unsorted_block
 from latentserve.ops.gemm.float4 import dot_float4
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
 from latentserve.ops.gemm.reference import Limit
@@ -32,35 +32,6 @@ _PREFETCH_BYTES = 24 << 20  # what L2 keeps until it is used
 _BAND = tl.constexpr(8)  # token blocks that go through the weight together, so that both operands stay in L2
 
 
-class Assignment(NamedTuple):
-    """Each expert's pairs, a pair being `token * choices + choice`."""
-
-    counts: Tensor  # [experts] int32
-    members: Tensor  # [experts, tokens] int32
-    slots: Tensor | None = None  # [experts] int32: see `Experts.fetch`
-
-
-@triton.jit
-def expert_block(
-    index: tl.tensor,
-    counts: tl.tensor,
-    members: tl.tensor,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    EXPERTS_PADDED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The index-th block of pairs: its expert (`EXPERTS` or more past the end), its pairs, and which are real."""
-    experts = tl.arange(0, EXPERTS_PADDED)
-    sizes = tl.load(counts + experts, experts < EXPERTS, other=0)
-    blocks = tl.cdiv(sizes, BLOCK_M)
-    before = tl.cumsum(blocks, 0) <= index
-    expert = tl.sum(before.to(tl.int32))
-    offsets = (index - tl.sum(tl.where(before, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    real = offsets < tl.sum(tl.where(experts == expert, sizes, 0))
-    return expert, tl.load(members + expert * tokens + offsets, real, other=0), real
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
     x: tl.tensor,
@@ -70,6 +41,7 @@ def _matmul(
     out: tl.tensor,
     out_scales: tl.tensor,
     tokens: int,
+    ids: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
     slots: tl.tensor,
@@ -84,7 +56,6 @@ def _matmul(
     SCALE_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     MATRICES: tl.constexpr,
-    MATRICES_PADDED: tl.constexpr,
     MATRIX_ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -108,7 +79,7 @@ def _matmul(
         first = tl.program_id(2) * each
         stop = tl.minimum(first + each, STEPS)
         out += tl.program_id(2) * tokens * (GROUPS * OUTPUTS)
-    if counts is None:
+    if ids is None:
         matrix = tl.program_id(1)
         band = program // (_BAND * RUNS) * _BAND
         height = tl.minimum(tl.cdiv(tokens, BLOCK_M) - band, _BAND)
@@ -118,12 +89,15 @@ def _matmul(
     else:
         pdl_wait_and_launch()
         run, index = program % RUNS, program // RUNS
-        matrix, pairs, real = expert_block(index, counts, members, tokens, MATRICES, MATRICES_PADDED, BLOCK_M)
+        if counts is None:
+            matrix, pairs, real = unsorted_block(index, ids, tokens, MATRICES, GROUPS, BLOCK_M)
+        else:
+            matrix, pairs, real = sorted_block(index, counts, members, tokens, MATRICES, BLOCK_M)
         if matrix >= MATRICES:
             return
         pairs = pairs.to(tl.int64)
     first_row = (slot_of(matrix, slots) + 1) * MATRIX_ROWS - OUTPUTS * (1 + GATED)
-    if counts is None:
+    if ids is None:
         if PREFETCH:
             STORED_K: tl.constexpr = BLOCK_K * STORED_COLUMNS // COLUMNS
             starts = values + (first_row + output_rows(run * RUN, OUTPUTS, BLOCK_N, GATED)) * STORED_COLUMNS
@@ -208,7 +182,7 @@ def _token_blocks(tokens: int, out: Tensor, tile: Tile, assignment: Assignment |
     groups = out.shape[1] if out.dim() == 3 else 1
     if assignment is None:
         return cdiv(tokens, tile.m), groups
-    return min(len(assignment.counts), tokens * groups) + tokens * groups // tile.m, 1
+    return assignment.blocks(tokens, tile.m), 1
 
 
 def _launch(
@@ -227,20 +201,19 @@ def _launch(
     out, out_scales = out if isinstance(out, QuantisedInput) else (out, None)
     tokens, outputs = out.shape[0], out.shape[-1]
     groups = out.shape[1] if out.dim() == 3 else 1
-    matrices = groups if assignment is None else assignment.counts.shape[0]
+    matrices = groups if assignment is None else assignment.experts
     blocks, (token_blocks, repeats) = cdiv(outputs * (1 + gated), tile.n), _token_blocks(tokens, out, tile, assignment)
     run = next(each for each in range(tile.run, 0, -1) if blocks % each == 0)
     launch(
         _matmul,
         (token_blocks * blocks // run, repeats, splits),
         *(x, x.stride(0), x.stride(1) if x.dim() == 3 else None, x_scales, out, out_scales, tokens),
-        *(assignment or (None, None, None)),
+        *(assignment[1:] if assignment else [None] * 4),
         *(residual, 0 if residual is None else residual.stride(0)),
         row_scales_of(weight),
         **weight_arguments(weight),
         GROUPS=groups,
         MATRICES=matrices,
-        MATRICES_PADDED=power_of_two(matrices),
         MATRIX_ROWS=weight.rows // matrices,
         OUTPUTS=outputs,
         GATED=gated,

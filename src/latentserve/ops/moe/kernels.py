@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.ops.gemm import tiles
-from latentserve.ops.gemm.matmul import Assignment, matmul
+from latentserve.ops.gemm.assignment import Assignment, assign
+from latentserve.ops.gemm.matmul import matmul
 from latentserve.ops.gemm.matvec import matvec, sum_experts
 from latentserve.ops.moe.reference import Experts, Routing
 from latentserve.ops.quant.kernels import empty_quantised, prepare_input, quantise_grouped, quantises_input
@@ -130,7 +131,7 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
     x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
     intermediate, slots = experts.down.columns, experts.fetch(ids) if experts.fetch else None
-    if all(tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
+    if tokens <= tiles.MATVEC_TOKENS and not (experts.gate_up.is_packed or experts.down.is_packed):
         *_, up_tiles, down_tile = tiles.vector_tiles(experts.gate_up)
         inner = matvec(
             *(x, experts.gate_up, x.new_empty(tokens, choices, intermediate), tiles.pick(up_tiles, intermediate)),
@@ -142,7 +143,7 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
             shared=experts.shared,
         )
         return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile, slots)
-    assignment, parts = assign(ids, experts.number)._replace(slots=slots), x.new_empty(tokens, choices, x.shape[1])
+    assignment, parts = assign(ids, experts.number, slots), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / (experts.number * experts.ranks)
     down_tiles = tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down
     tile = tiles.pick(tiles.pick(down_tiles, intermediate), load)
@@ -161,29 +162,6 @@ def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, lo
         return quantised
     fill(inner := x.new_empty(*shape, down.columns))
     return quantise_grouped(inner, down) if quantises_input(down) else inner
-
-
-@triton.jit(do_not_specialize=["pairs", "tokens"])
-def _assign(
-    ids: tl.tensor, counts: tl.tensor, members: tl.tensor, pairs: int, tokens: int, BLOCK: tl.constexpr
-) -> None:
-    expert, count = tl.program_id(0), 0
-    pdl_wait_and_launch()
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        mine = (tl.load(ids + pair, pair < pairs, other=-1) == expert).to(tl.int32)
-        place = count + tl.cumsum(mine, 0) - 1
-        tl.store(members + expert * tokens + place, pair, (mine != 0) & (place < tokens))
-        count += tl.sum(mine)
-    tl.store(counts + expert, tl.minimum(count, tokens))
-
-
-def assign(ids: Tensor, experts: int) -> Assignment:
-    tokens = ids.shape[0]
-    assignment = Assignment(ids.new_empty(experts), ids.new_empty(experts, tokens, dtype=torch.int32))
-    block, warps = (512, 4) if tokens <= 64 else (4096, 16)
-    launch(_assign, (experts,), ids, *assignment[:2], ids.numel(), tokens, block, num_warps=warps, pdl=True)
-    return assignment
 
 
 @triton.jit
