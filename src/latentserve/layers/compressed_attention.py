@@ -28,6 +28,7 @@ from latentserve.ops.gemm.reference import grouped_linear, linear
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.rope.reference import Rope
+from latentserve.ops.runtime.branch import aside, rejoin
 from latentserve.ops.sparse.reference import (
     IndexQueries,
     Selection,
@@ -80,8 +81,11 @@ class Context(Protocol):
     def q_parts(self) -> list[Part]:
         """Of the query latent. The layer stacks them with its own, for one GEMM."""
 
-    def __call__(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
-        """From the outputs of those two: add this step's entries, and say which ones each token sees."""
+    def store(self, inputs: Tensor, batch: Batch, cache: Cache) -> None:
+        """Add this step's entries, from the output of `projection`."""
+
+    def select(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
+        """The entries that each token sees. `index_q` is the output of `q_parts`."""
 
 
 class Compressor:
@@ -110,14 +114,16 @@ class EntryIndexer:
         self.parts = [*self.compressor.parts, builder.part("weights_proj", config.index_heads, config.hidden)]
         self.q_part = config.index_q_part(builder)
         self.selector = Selector(builder.group, config.top_k, INDEXED_RATIO)
+        self.dense_context = config.top_k * INDEXED_RATIO  # up to here it would select every entry
 
-    def __call__(self, q: Tensor, inputs: Tensor, batch: Batch, cache: Cache) -> Selection:
-        """q and inputs are the outputs of the GEMMs with `q_part` and `parts`."""
-        config, keys = self.config, self.keys.rows(cache)
-        key_inputs, head_weights = inputs.split([self.compressor.input_dim, config.index_heads], 1)
-        self.compressor(key_inputs, keys, batch, cache)
-        queries = config.index_queries(q, head_weights, self.rope, batch, self.keys.dtype)
-        return self.selector.select_rows(queries, keys, batch)
+    def store(self, inputs: Tensor, batch: Batch, cache: Cache) -> None:
+        """`inputs` is the output of the GEMM with `parts`."""
+        self.compressor(inputs[:, : self.compressor.input_dim], self.keys.rows(cache), batch, cache)
+
+    def select(self, inputs: Tensor, q: Tensor, batch: Batch, cache: Cache) -> Selection:
+        head_weights = inputs[:, -self.config.index_heads :]
+        queries = self.config.index_queries(q, head_weights, self.rope, batch, self.keys.dtype)
+        return self.selector.select_rows(queries, self.keys.rows(cache), batch)
 
 
 class Entries:
@@ -132,11 +138,16 @@ class Entries:
         self.projection = builder.loader.matrix(parts, quantisable=False)
         self.q_parts = [self.indexer.q_part] if self.indexer else []
 
-    def __call__(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
-        rows, split = self.stored.rows(cache), self.compressor.input_dim
-        self.compressor(inputs[:, :split], rows, batch, cache)
+    def store(self, inputs: Tensor, batch: Batch, cache: Cache) -> None:
+        split = self.compressor.input_dim
+        self.compressor(inputs[:, :split], self.stored.rows(cache), batch, cache)
         if self.indexer:
-            return rows, self.indexer(index_q, inputs[:, split:], batch, cache)
+            self.indexer.store(inputs[:, split:], batch, cache)
+
+    def select(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
+        rows = self.stored.rows(cache)
+        if self.indexer and batch.max_context > self.indexer.dense_context:
+            return rows, self.indexer.select(inputs, index_q, batch, cache)
         return rows, batch.once(("all entries", self.ratio), lambda: select_all_entries(batch, self.ratio))
 
 
@@ -154,6 +165,8 @@ class CompressedAttention(Block):
         self.heads = config.heads // config.groups * self.groups
         self.rope = (config.entry_rope if ratio else config.window_rope).build(builder.device)
         self.entries: Context | None = shared or (Entries(builder, config, ratio, self.rope) if ratio else None)
+        if isinstance(self.entries, Entries) and self.entries.indexer:
+            self.dense_context = self.entries.indexer.dense_context
         self.window = builder.declare(Ring((config.head_dim,), builder.dtype, ring_history(config.window)))
 
         hidden, all_heads, ranks = config.hidden, config.heads * config.head_dim, config.groups * config.out_rank
@@ -172,10 +185,11 @@ class CompressedAttention(Block):
         config, projection = self.config, self.entries.projection if self.entries else None
         normed = None if projection is None else x.new_empty(x.shape)
         q_low, kv = linear(x, self.q_kv, norm=self.norm, normed=normed).split([config.q_rank, config.head_dim], 1)
+        inputs = kv[:, :0]
+        if normed is not None and projection is not None:
+            with aside():
+                inputs = linear(normed, projection, out_dtype=torch.float32)
         queries = linear(q_low, self.q_up, norm=self.q_norm)
-        inputs = (
-            kv[:, :0] if normed is None or projection is None else linear(normed, projection, out_dtype=torch.float32)
-        )
         attended = x.new_empty(len(x), self.heads, config.head_dim)
         batch.by_span(partial(self._store_and_attend, cache), queries, kv, attended, inputs)
         low_rank = grouped_linear(attended.view(len(x), self.groups, -1), self.out_down)
@@ -187,7 +201,12 @@ class CompressedAttention(Block):
         ring, split = cache[self.window], self.heads * self.config.head_dim
         q = queries[:, :split].unflatten(1, (self.heads, -1))
         keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch, self.config.head_norm)
-        entries = [self.entries(inputs, queries[:, split:], batch, cache)] if self.entries else []
+        entries = []
+        if self.entries:
+            with aside():
+                self.entries.store(inputs, batch, cache)
+            rejoin()
+            entries.append(self.entries.select(inputs, queries[:, split:], batch, cache))
         self._attend(q, keys, ring, entries, batch, out)
         keep_last_rows(ring, keys, batch)
         rotate_back(out, batch.positions, self.rope)

@@ -18,6 +18,7 @@ from latentserve.ops.compress.reference import Pooling, compress, select_pooled_
 from latentserve.ops.compress.window import keep_last_rows, ring_history
 from latentserve.ops.gemm.reference import linear
 from latentserve.ops.rope.reference import Rope
+from latentserve.ops.runtime.branch import rejoin
 from latentserve.ops.sparse.reference import LayerNorm, Selection, index_queries, store_index_keys
 
 KEY_NORM_EPS = 1e-6
@@ -81,6 +82,7 @@ class Indexer:
         config, k = self.config, self.selector.k
         q = linear(q_normed, self.q_up).unflatten(1, (config.heads, config.head_dim))
         gain = (config.heads * config.head_dim) ** -0.5
+        rejoin()  # the weights and the keys come from the graph's branch
         queries = index_queries(q, weights, gain, self.rope, 0, batch.positions, self.keys.dtype)
         selection = self.selector.select_rows(queries, self.keys.rows(cache), batch)
         return selection if config.pool == 1 else select_pooled_tokens(selection, batch, config.pool, k)

@@ -60,9 +60,9 @@ class MLA(Block):
         self.latents = KVCache(builder, self.row_dim, parts=2 if config.rope_dim else 1)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
-        q, kv = self.project(x)
+        q, kv = self.project_down(x)
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
-        batch.by_span(partial(self.attend, cache), q, kv, out)
+        batch.by_span(partial(self.attend, cache), self.project_up(q), kv, out)
         return self.project_out(x, out, residual)
 
     def project_out(self, x: Tensor, out: Tensor, residual: Tensor | None) -> Tensor:
@@ -71,13 +71,16 @@ class MLA(Block):
             out *= linear(x, self.gate, norm=self.norm, out_dtype=dtype).sigmoid_().unflatten(1, (self.heads, -1))
         return linear(out.flatten(1), self.out, residual=residual)
 
-    def project(self, x: Tensor, normed: Tensor | None = None, q_normed: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return q, [tokens, heads, nope_dim + rope_dim], and kv. The buffers receive the two GEMMs' normed inputs."""
+    def project_down(self, x: Tensor, normed: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The input of `project_up`, and kv. `normed` receives the normed x."""
         q_kv = linear(x, self.q_kv, norm=self.norm, normed=normed)
-        q, kv = q_kv[:, : -self.row_dim], q_kv[:, -self.row_dim :]
+        return q_kv[:, : -self.row_dim], q_kv[:, -self.row_dim :]
+
+    def project_up(self, q: Tensor, q_normed: Tensor | None = None) -> Tensor:
+        """[tokens, heads, nope_dim + rope_dim]. `q_normed` receives the normed query latent."""
         if self.q_up is not None:
             q = linear(q, self.q_up, norm=self.q_norm, normed=q_normed)
-        return q.unflatten(1, (self.heads, -1)), kv
+        return q.unflatten(1, (self.heads, -1))
 
     def attend(self, cache: Cache, batch: Batch, q: Tensor, kv: Tensor, out: Tensor) -> None:
         """Cache kv, and attend over the whole context into out, [tokens, heads, v_dim]."""

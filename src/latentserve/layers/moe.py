@@ -15,6 +15,7 @@ from latentserve.ops.embedding.reference import embed
 from latentserve.ops.gemm.reference import Limit, linear
 from latentserve.ops.moe.reference import Routing, route, run_experts
 from latentserve.ops.norm.reference import Norm, rms_norm
+from latentserve.ops.runtime.branch import aside, rejoin
 
 
 class LatentConfig(NamedTuple):
@@ -92,19 +93,21 @@ class MoE(Block):
         chosen = None if self.hash_table is None else embed(batch.token_ids, self.hash_table)
         normed = x.new_empty(x.shape) if self.norm else x
         logits = linear(x, self.router, norm=self.norm, normed=normed if self.norm else None, out_dtype=torch.float32)
+        if self.shared is not None:
+            with aside():  # until the routed experts need the residual
+                residual = self.shared(normed, batch, cache, residual)
         routing = self.config.routing
         ids, weights = route(logits, routing, batch.token_slots, bias=self.bias, chosen=chosen, shared=self.joined)
         if self.counter is not None:
             routed = ids[:, : routing.top_k].flatten()
             self.counter.index_add_(0, routed.clamp(min=0), (routed >= 0).long())
-        if self.shared is not None:
-            residual = self.shared(normed, batch, cache, residual)
         if self.latent is None:
             return self._routed(normed, ids, weights, residual, batch)
         return self.latent.widen(self._routed(linear(normed, self.latent.down), ids, weights, None, batch), residual)
 
     def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
         if self._ranks:
+            rejoin()
             return self._ranks.run(x, ids, weights, self.experts, residual, batch)
         return run_experts(x, ids, weights, self.experts, residual)
 

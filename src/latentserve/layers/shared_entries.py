@@ -86,15 +86,16 @@ class SharedEntries:
             parts.append(builder.part("indexer.weights_proj", config.index_heads, config.hidden))
         self.projection = builder.loader.matrix(parts, quantisable=False) if parts else None
 
-    def __call__(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
-        heads = self.config.index_heads
+    def store(self, inputs: Tensor, batch: Batch, cache: Cache) -> None:
         if self.role.pools:  # a source always selects too
-            batch.handed_on[POOLED] = self._pool(inputs[:, :-heads], batch, cache)
+            batch.handed_on[POOLED] = self._pool(inputs[:, : -self.config.index_heads], batch, cache)
         if self.writer:
             self.writer(batch.handed_on[POOLED].to(self._dtype), batch, cache)
+
+    def select(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
         if self.role.selects:
             batch.selection = None  # its memory serves the next one
-            batch.selection = self._select(index_q, inputs[:, -heads:], batch, cache)
+            batch.selection = self._select(index_q, inputs[:, -self.config.index_heads :], batch, cache)
         assert batch.selection is not None
         return self.stored.rows(cache), Selection(*batch.selection)
 

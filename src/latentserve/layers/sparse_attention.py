@@ -14,6 +14,7 @@ from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
 from latentserve.ops.gemm.reference import grouped_linear
 from latentserve.ops.mla.reference import mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
+from latentserve.ops.runtime.branch import aside, rejoin
 from latentserve.ops.sparse.mask import selection_mask
 from latentserve.ops.sparse.reference import Selection, Source, sparse_attention
 from latentserve.ops.sparse.widen import prefill_sources
@@ -51,14 +52,14 @@ class SparseMLA(MLA):
         return layer
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:
-        for_indexer = []
-        if self.indexer is None:
-            q, kv = self.project(x)
-        else:
-            normed = x.new_empty(x.shape) if self.norm else None
-            q_normed = x.new_empty(len(x), self.indexer.config.q_rank)
-            q, kv = self.project(x, normed, q_normed)
-            for_indexer = [*self.indexer.project(x if normed is None else normed), q_normed]
+        normed = x.new_empty(x.shape) if self.norm and self.indexer else None
+        q, kv = self.project_down(x, normed)
+        q_normed, for_indexer = None, []
+        if self.indexer is not None:
+            q_normed = x.new_empty(q.shape)
+            with aside():
+                for_indexer = [*self.indexer.project(x if normed is None else normed), q_normed]
+        q = self.project_up(q, q_normed)
         out = x.new_empty(len(x), self.heads, self.config.v_dim)
         batch.by_span(partial(self._select_and_attend, cache), q, kv, out, *for_indexer)
         return self.project_out(x, out, residual)
@@ -69,12 +70,14 @@ class SparseMLA(MLA):
         dense = not self.always_selects and batch.max_context <= self.top_k
         if self.indexer is not None:
             keys, weights, q_normed = for_indexer
-            self.indexer.store(keys, batch, cache)
+            with aside():
+                self.indexer.store(keys, batch, cache)
             batch.selection = batch.selection_mask = None  # their memory serves the next ones
             if not dense:
                 batch.selection = self.indexer.select(weights, q_normed, batch, cache)
         if dense:
             self.attend(cache, batch, q, kv, out)
+            rejoin()
         else:
             assert batch.selection is not None
             self._attend_to(Selection(*batch.selection), cache, batch, q, kv, out)

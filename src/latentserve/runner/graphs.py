@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from latentserve.ops.batch import cut_graph
+from latentserve.ops.runtime.branch import branching
 from latentserve.ops.runtime.dispatch import to_device
 from latentserve.ops.sampling.acceptance import Frontier, resume
 from latentserve.runner.inputs import SampleRows, Shape, StepInputs
@@ -142,7 +143,7 @@ def recording() -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
 
 def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], device: torch.device) -> list[Graph]:
     graphs = []
-    with recording() as begin:
+    with recording() as begin, branching(torch.cuda.Stream()):
         for shape in reversed(shapes):
             packed = padding(shape, device)
             forward(packed, shape)

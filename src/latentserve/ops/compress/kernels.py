@@ -110,7 +110,7 @@ def _compress(
         store_parts(entry, part == 0, entries, scales, fixed_scale, row, part, part, HEAD_DIM, 1, HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["tokens", "pages"])
+@triton.jit(do_not_specialize=["tokens", "pages", "most"])
 def _select_all_entries(
     rows: tl.tensor,
     ranges: tl.tensor,
@@ -119,6 +119,7 @@ def _select_all_entries(
     page_table: tl.tensor,
     tokens: int,
     pages: int,
+    most: int,
     RATIO: tl.constexpr,
     PER_PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -127,7 +128,7 @@ def _select_all_entries(
     token = tl.program_id(0)
     slot, next_slot = tl.load(slots + token), tl.load(slots + token + 1, token + 1 < tokens, -1)
     count = tl.where(slot < 0, 0, (tl.load(positions + token) + 1) // RATIO)
-    first = tl.maximum(slot, 0) * pages * PER_PAGE
+    first = tl.maximum(slot, 0) * most
     pdl_wait_and_launch()
     tl.store(ranges + 2 * token, first)
     tl.store(ranges + 2 * token + 1, count)
@@ -182,11 +183,12 @@ def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows,
 
 def select_all_entries(batch: Batch, ratio: int) -> Selection:
     table, tokens, per_page = batch.page_table, len(batch.positions), batch.page_size // ratio
-    selection = Selection(table.new_empty(table.numel() * per_page), table.new_empty(tokens, 2))
+    most = batch.max_context // ratio + 1
+    selection = Selection(table.new_empty(len(table) * most), table.new_empty(tokens, 2))
     launch(
         _select_all_entries,
         (tokens,),
-        *(*selection, batch.positions, batch.token_slots, table, tokens, table.shape[1]),
+        *(*selection, batch.positions, batch.token_slots, table, tokens, table.shape[1], most),
         *(ratio, per_page, LISTED_AT_ONCE),
         pdl=True,
     )

@@ -61,7 +61,7 @@ def compress(inputs: Tensor, pooling: Pooling, ring: Tensor, entries: CacheRows,
 @operation(kernel="latentserve.ops.compress.kernels:select_all_entries")
 def select_all_entries(batch: Batch, ratio: int) -> Selection:
     """For each token, the entries of all blocks that end at or before it. A slot's tokens share one list."""
-    most = batch.page_table.shape[1] * batch.page_size // ratio
+    most = batch.max_context // ratio + 1
     rows = batch.page_table.new_zeros(len(batch.page_table), most)
     for span in batch.host_spans():
         rows[span.slot, : span.end // ratio] = batch.context_rows(span, ratio).int()

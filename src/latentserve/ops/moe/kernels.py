@@ -14,6 +14,7 @@ from latentserve.ops.gemm.matvec import matvec, sum_experts
 from latentserve.ops.moe.reference import Experts, Routing
 from latentserve.ops.quant.kernels import empty_quantised, prepare_input, quantise_grouped, quantises_input
 from latentserve.ops.quant.reference import QuantisedInput
+from latentserve.ops.runtime.branch import rejoin
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOWEST_KEY, first_largest, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
@@ -142,12 +143,14 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
             experts=experts.number,
             shared=experts.shared,
         )
+        rejoin()
         return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile, slots)
     assignment, parts = assign(ids, experts.number, slots), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / (experts.number * experts.ranks)
     down_tiles = tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down
     tile = tiles.pick(tiles.pick(down_tiles, intermediate), load)
     matmul(_inner(x, choices, experts, assignment, load), experts.down, parts, tile, assignment=assignment)
+    rejoin()
     return combine(parts, ids, weights, residual, out)
 
 

@@ -89,7 +89,7 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
     """residual + the weighted sum of each token's experts.
 
     x: [tokens, hidden]; ids and weights: [tokens, choices], contiguous. A token names an expert at most once, and the
-    id -1 names none.
+    id -1 names none. The residual may come from the graph's branch, which the kernel rejoins.
     """
     hidden, intermediate = experts.gate_up.columns, experts.down.columns
     total = torch.zeros_like(x, dtype=torch.float32)
