@@ -98,9 +98,16 @@ def tokens(count: int) -> list[int]:
 
 class Bench:
     def __init__(
-        self, engine: str, folder: str, repeats: int, options: dict[str, Any], thresholds: Sequence[int] = ()
+        self,
+        engine: str,
+        folder: str,
+        repeats: int,
+        options: dict[str, Any],
+        thresholds: Sequence[int] = (),
+        steps: int = 256,
     ) -> None:
         self.is_vllm, self.repeats, self.options, self.thresholds = engine == "vllm", repeats, options, thresholds
+        self.steps = steps
         self.module = importlib.import_module(engine)
         if self.is_vllm:
             # Its server's step size, and the expert kernels that need no download.
@@ -137,7 +144,14 @@ class Bench:
         )
 
     def step_ms(self, requests: int, prompt: int, **sampling: float) -> float:
-        return (self.best(requests, prompt, 264, **sampling) - self.best(requests, prompt, 8, **sampling)) / 256 * 1e3
+        """Both runs find their prompts cached, so that the noise of a long prefill stays out of the difference."""
+        prompts = [tokens(prompt) for _ in range(requests)]
+        self.run(prompts, [1] * requests)
+        short, long = (
+            min(self.run(prompts, [new] * requests, **sampling) for _ in range(self.repeats))
+            for new in (8, 8 + self.steps)
+        )
+        return (long - short) / self.steps * 1e3
 
     def measure(self, name: str) -> Iterator[tuple[str, str, float]]:
         if name in DECODE:
@@ -228,6 +242,7 @@ def main() -> None:
     parser.add_argument("--rank-of", type=int, default=1, help="time one of this many tensor-parallel ranks")
     parser.add_argument("--quantization")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=256, help="how many decode steps to time")
     parser.add_argument("--options", type=json.loads, default={}, help="keywords for LLM")
     parser.add_argument(
         "--thresholds", type=int, nargs="+", default=[], help="run arrivals with each long_prefill_token_threshold"
@@ -255,7 +270,7 @@ def main() -> None:
     options = args.options | ({"quantization": args.quantization} if args.quantization else {})
     started = time.perf_counter()
     folder = model_folder(args.model, args.layers, args.rank_of)
-    bench = Bench(args.engine, folder, args.repeats, options, args.thresholds)
+    bench = Bench(args.engine, folder, args.repeats, options, args.thresholds, args.steps)
     seconds = time.perf_counter() - started
     if bench.is_vllm:
         bench.llm.collective_rpc("redraw")
