@@ -56,7 +56,6 @@ def test_grouped_linear(tokens):
 def test_thin_gemms_are_split_along_k(tokens, monkeypatch):
     from latentserve.ops.gemm import matmul
 
-    monkeypatch.setattr("latentserve.ops.gemm.tiles.REREAD_TOKENS", 0)
     monkeypatch.setattr(matmul, "sum_splits", summed := mock.Mock(wraps=matmul.sum_splits))
     x, weight, residual = padded(rand(tokens, 3344)), random_weight(52, 3344), padded(rand(tokens, 52))
     got = linear.kernel(x, weight, residual=residual)

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from latentserve.ops.sampling.acceptance import Frontier, resume
 from latentserve.runner.inputs import SampleRows, Shape, StepInputs
 
 _MOST_TOKENS = 1024
+_FEWEST_BRANCHING = 3  # the GEMVs of fewer tokens overlap by PDL, which a branch would interrupt
 
 
 class Pieces:
@@ -142,11 +143,11 @@ def recording() -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
 
 
 def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], device: torch.device) -> list[Graph]:
-    graphs = []
-    with recording() as begin, branching(torch.cuda.Stream()):
+    graphs, branch = [], torch.cuda.Stream()
+    with recording() as begin:
         for shape in reversed(shapes):
-            packed = padding(shape, device)
-            forward(packed, shape)
-            pieces = Pieces()
-            graphs.append(Graph(shape, packed, pieces.capture(begin, partial(forward, packed, shape)), pieces))
+            packed, pieces = padding(shape, device), Pieces()
+            with branching(branch) if shape.tokens >= _FEWEST_BRANCHING else nullcontext():
+                forward(packed, shape)
+                graphs.append(Graph(shape, packed, pieces.capture(begin, partial(forward, packed, shape)), pieces))
     return graphs[::-1]

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from latentserve.ops.runtime.launch import TRITON, power_of_two
+from latentserve.ops.runtime.launch import TRITON
 from latentserve.ops.weight import Quantised, Weight
 
 T = TypeVar("T")
@@ -16,8 +16,6 @@ Table = list[tuple[float, T]]  # (limit, choice): the first entry whose limit is
 ANY = float("inf")
 
 MATVEC_TOKENS = 2  # up to here a GEMM is a stream of weights with no use for tensor cores
-# A small weight, such as a router's, is read again from L2 for each token, which spares the norm and split-K's sum.
-REREAD_TOKENS, REREAD_BYTES = 32, 16 << 20
 # With more tokens, cuBLAS takes the dense GEMMs that it can: unquantised, those with float32 results, and FP8.
 OWN_TOKENS, OWN_FLOAT32_TOKENS, OWN_FP8_TOKENS = 16, 512, 512
 OWN_WEIGHT_ONLY_TOKENS = 256  # with more, a dense weight is dequantised once and not for every block of tokens
@@ -155,10 +153,7 @@ def pick(table: Table[T], amount: float) -> T:
 
 def takes_vectors(weight: Weight, tokens: int) -> bool:
     """Whether `matvec` is the faster. Four-bit weights bring more values a second than it can multiply."""
-    if tokens <= MATVEC_TOKENS:
-        return not weight.is_packed
-    reads = power_of_two(tokens) * weight.values.nbytes
-    return not isinstance(weight, Quantised) and tokens <= REREAD_TOKENS and reads <= REREAD_BYTES
+    return tokens <= MATVEC_TOKENS and not weight.is_packed
 
 
 def vector_tiles(weight: Weight) -> VectorTiles:

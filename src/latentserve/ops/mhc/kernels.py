@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 # Few tokens are cut into many parts, so that all multiprocessors share the reading of the projection.
 FEW_TOKENS = 256
 TILES = {"few": Tile(16, 256, 256, 4), "many": Tile(128, 64, 1024, 4)}
-FUSED_TOKENS, FUSED_WARPS = 64, 4  # the fused kernel reads the old streams once for each new one
+FUSED_TOKENS, FUSED_WARPS = 64, 8  # the fused kernel reads the old streams once for each new one
 READ_COLUMNS, WRITE_COLUMNS = 512, 1024
 
 

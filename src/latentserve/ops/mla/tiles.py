@@ -29,7 +29,7 @@ DECODE: Table[AttentionTile] = [  # by the number of heads
     (ANY, AttentionTile(64, 64, 8, 3)),
 ]
 DECODE_EIGHT_BIT: Table[AttentionTile] = [
-    (16, AttentionTile(16, 32, 4, 3, programs=2)),
+    (16, AttentionTile(16, 64, 8, 5)),
     (32, AttentionTile(32, 64, 8, 3)),
     (ANY, AttentionTile(64, 64, 8, 2)),
 ]

@@ -132,7 +132,7 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
     x, (tokens, choices), out = dense_rows(x), ids.shape, x.new_empty(x.shape)
     residual = None if residual is None else dense_rows(residual)
     intermediate, slots = experts.down.columns, experts.fetch(ids) if experts.fetch else None
-    if tokens <= tiles.MATVEC_TOKENS and not (experts.gate_up.is_packed or experts.down.is_packed):
+    if all(tiles.takes_vectors(weight, tokens) for weight in (experts.gate_up, experts.down)):
         *_, up_tiles, down_tile = tiles.vector_tiles(experts.gate_up)
         inner = matvec(
             *(x, experts.gate_up, x.new_empty(tokens, choices, intermediate), tiles.pick(up_tiles, intermediate)),
