@@ -10,7 +10,6 @@ from latentserve.ops.gemm.weight_loads import output_rows, prefetch_rows, slot_o
 from latentserve.ops.norm.kernels import normalise
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
-from latentserve.ops.runtime.opaque import opaque
 from latentserve.ops.runtime.pdl import pdl_launch_dependents, pdl_wait, pdl_wait_and_launch
 from latentserve.ops.weight import Weight
 
@@ -104,8 +103,6 @@ def _matvec(
         if PREFETCH and COLUMNS > BLOCK_K:
             prefetch_rows(values, rows, STORED_COLUMNS)
         pdl_wait_and_launch()
-        if scales is None:
-            tile = opaque(tile)  # before Triton 3.9 it would be unpacked above, which waits for it and takes registers
     else:
         if PREFETCH and SHARED:
             if group >= GROUPS - SHARED:
