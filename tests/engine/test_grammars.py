@@ -76,6 +76,19 @@ def test_late_masks_change_no_token(tmp_path, monkeypatch, kind, method, options
     assert len(results[0].outputs[0].text) == 20
 
 
+@pytest.mark.parametrize("method", [None, "ngram"])
+def test_a_grammar_ends_although_the_model_has_no_stop_id(tmp_path, method):
+    config = json.loads(Path(tiny_folder("latent"), "config.json").read_text())
+    folder = write_folder(tmp_path, config=config | {"vocab_size": 512, "eos_token_id": None}, eos_token=None)
+    with LLM(folder, **OPTIONS, async_scheduling=True, speculative_config=method and speculative(method, 3)) as llm:
+        [whole] = llm.generate("abababab", matching("(ab){3}", temperature=0, logprobs=0), use_tqdm=False)
+        needed = len(whole.outputs[0].token_ids)
+        tight = matching("(ab){3}", temperature=0, logprobs=0, max_tokens=needed + 1)
+        [last] = llm.generate("abababab", tight, use_tqdm=False)
+    for output in (whole.outputs[0], last.outputs[0]):
+        assert (output.text, output.finish_reason, len(output.logprobs)) == ("ababab", "stop", needed)
+
+
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
     with LLM(folder_for("grouped", tmp_path_factory.mktemp("model")), async_scheduling=True, **OPTIONS) as loaded:

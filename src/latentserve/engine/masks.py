@@ -97,8 +97,10 @@ class _Follower:
         if self._error:
             update.token_ids, update.finish_reason, update.error = [], "error", self._error
             return
-        for count, token in enumerate(update.token_ids[:-1] if update.finish_reason else update.token_ids, 1):
-            # A finished grammar is reached only if the request ignores the model's stop ids.
+        filler = matcher.ends_with_filler
+        followed = update.token_ids[:-1] if update.finish_reason and not filler else update.token_ids
+        for count, token in enumerate(followed, 0 if filler else 1):
+            # A finished grammar is reached only if the request ignores the model's stop ids, or there are none.
             if not matcher.finished:
                 if matcher.accept(token):
                     continue

@@ -41,6 +41,11 @@ class Matcher:
         """Nothing but a stop id may follow, or the grammar has accepted one."""
         return self._grammar is not None and self._grammar.finished
 
+    @property
+    def ends_with_filler(self) -> bool:
+        """The model has no stop id, so a finished grammar allows a token that must be left out of the output."""
+        return self._grammar is not None and not self._grammar.stop_ids
+
     def copy(self) -> "Matcher":
         """Far cheaper than compiling again, unless the constraint `may_be_slow`."""
         twin = copy.copy(self)
@@ -95,7 +100,7 @@ class _Grammar:
         self._matchers = [*map(parser, self._sources)]
         self._own_parser = parser if constraint.may_be_slow else None
         self._probe = probe
-        self._stop_ids = stop_ids
+        self.stop_ids = stop_ids
         self._stops_accepted = 0
         self._has_begun = False
 
@@ -127,12 +132,14 @@ class _Grammar:
                 source = exact  # a limit may be within a token's reach
             words[:] = np.frombuffer(source.compute_bitmask(), np.uint32, len(words))
         may_stop = self._may_stop() or self.error is not None
-        for token in self._stop_ids:
+        for token in self.stop_ids:
             set_bit(words, token, may_stop)
+        if not self.stop_ids and (self.finished or self.error):
+            set_bit(words, 0, True)
 
     def accept(self, token: int) -> bool:
         self._has_begun = True
-        if token in self._stop_ids:
+        if token in self.stop_ids:
             allowed = self._may_stop()
             self._stops_accepted += allowed
             return allowed
