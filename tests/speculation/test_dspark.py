@@ -198,6 +198,14 @@ def test_drafts_are_sampled_with_the_noise_of_the_target():
     assert stats.accepted_draft_tokens == stats.draft_tokens == 2 * 3 * BLOCK
 
 
+def test_a_sequence_starts_with_a_whole_block(scripts):
+    """The pass is paid for once. At the cost of MTP's drafts, it would get two."""
+    scripts.by_seed[0] = [9] * 99
+    llm = tiny_llm("blockwise", speculative_config={"method": "dspark"})
+    run(llm, [[1]], SamplingParams(temperature=0, seed=0, max_tokens=20, logit_bias={9: 99.0}))
+    assert scripts.verdicts[0][1:] == (BLOCK, BLOCK) and BLOCK > 2
+
+
 def test_a_sequence_that_backs_off_costs_no_pass(scripts):
     scripts.by_seed[0] = [3] * 99
     llm = tiny_llm("blockwise", speculative_config={"method": "dspark"})

@@ -7,14 +7,23 @@ is in flight its drafts count as accepted, and those that it rejects are rolled 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from latentserve.options import Speculation
 from latentserve.protocol.step import LAST_SAMPLED, MOST_VERIFIED, Work
 from latentserve.scheduler.kv.manager import KVCacheManager
 from latentserve.scheduler.sequence import Sequence
 
-# What one more draft adds to a step, as a share of a plain one: mostly the experts that only its token reads.
-DRAFT_COST = 0.45
+
+class DraftCost(NamedTuple):
+    """What drafts add to a step, as shares of a plain one."""
+
+    once: float
+    each: float
+
+
+# A draft costs the experts that only its token reads, and a pass of its drafter. DSpark makes one pass for all.
+DRAFT_COST, DSPARK_COST = DraftCost(0.0, 0.45), DraftCost(0.35, 0.15)
 # The counts decay by this share each step, so a sequence that has backed off tries again every twenty steps or so.
 DECAY = 0.05
 PRIOR_RATE, PRIOR_WEIGHT = 0.75, 1.0  # the acceptance rate assumed at first, and how many drafts it counts for
@@ -49,22 +58,22 @@ class _DraftState:
     accepted: float = 0.0
     judged: float = 0.0
 
-    def best_count(self, most: int) -> int:
+    def best_count(self, most: int, cost: DraftCost) -> int:
         """The number of drafts that yields the most tokens for the cost."""
         rate = (self.accepted + PRIOR_RATE * PRIOR_WEIGHT) / (self.judged + PRIOR_WEIGHT)
-        tokens = 1.0
-        for drafts in range(most):
-            gain = rate ** (drafts + 1)
-            if gain / DRAFT_COST <= tokens / (1 + drafts * DRAFT_COST):
-                return drafts
-            tokens += gain
-        return most
+        best, best_speed, tokens = 0, 1.0, 1.0
+        for drafts in range(1, most + 1):
+            tokens += rate**drafts
+            if (speed := tokens / (1 + cost.once + drafts * cost.each)) > best_speed:
+                best, best_speed = drafts, speed
+        return best
 
 
 class DraftPolicy:
     def __init__(self, config: Speculation, cache: KVCacheManager) -> None:
         self._config, self._cache = config, cache
         self.lookahead = int(config.method == "mtp")  # of the prefix keys: an MTP row depends on the next token
+        self._cost = DSPARK_COST if config.method == "dspark" else DRAFT_COST
         self._states: dict[int, _DraftState] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -84,7 +93,7 @@ class DraftPolicy:
                 work.following = sequence.tokens[sequence.computed]
                 continue
             state = self._states[sequence.request.id]
-            wanted = state.best_count(most) if self._config.back_off else most
+            wanted = state.best_count(most, self._cost) if self._config.back_off else most
             if wanted and len(work.token_ids) == 1:
                 count = min(wanted, budget, sequence.max_length - sequence.length)
                 drafts = self._next_drafts(sequence, state, count, overlapped=work.token_ids[0] == LAST_SAMPLED)
