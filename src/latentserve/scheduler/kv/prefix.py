@@ -1,6 +1,6 @@
 """Keys of the prefix cache."""
 
-from array import array
+import struct
 from hashlib import sha256
 
 
@@ -19,6 +19,6 @@ class PrefixKeys:
     def __getitem__(self, page: int) -> bytes:
         while len(self._chain) < page + 2:
             start = (len(self._chain) - 1) * self._page_size
-            content = array("i", self.tokens[start : start + self._page_size + self.lookahead])
-            self._chain.append(sha256(self._chain[-1] + content.tobytes()).digest())
+            content = self.tokens[start : start + self._page_size + self.lookahead]
+            self._chain.append(sha256(self._chain[-1] + struct.pack(f"{len(content)}i", *content)).digest())
         return self._chain[page + 1]
