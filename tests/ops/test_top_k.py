@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from latentserve.ops.sparse import radix_kernels, top_k_kernels
 from latentserve.ops.sparse.reference import Selection, top_k
 from tests.support.batches import make_batch
 from tests.support.kernels import DEVICE, ON_GPU
@@ -14,6 +15,15 @@ SCORES = {
     "rising": lambda *shape: torch.arange(shape[1]).float().repeat(shape[0], 1),
     "infinite": lambda *shape: torch.randn(*shape) / (torch.rand(*shape) > 0.004),
 }
+
+
+@pytest.fixture(params=["tournament", "radix"])
+def either_search(request, monkeypatch):
+    monkeypatch.setattr(top_k_kernels, "RADIX_TOKENS", 2**31 if request.param == "radix" else 0)
+    monkeypatch.setattr(top_k_kernels, "RADIX_LEAST_K", 0)
+    if not ON_GPU:  # the interpreter pays for each program
+        monkeypatch.setattr(radix_kernels, "PROGRAMS", 4)
+        monkeypatch.setattr(radix_kernels, "BLOCK", 1024)
 
 
 def select(function, scores, batch, ratio, k, first=0):
@@ -36,14 +46,14 @@ def test_reference_lists_the_best_by_position_and_gives_ties_to_the_earlier():
 
 
 @pytest.mark.parametrize("kind", SCORES)
-def test_kernel_is_exact_at_every_level(kind, poisoned_memory):
+def test_kernel_is_exact_at_every_level(kind, either_search, poisoned_memory):
     batch = make_batch([(0, 1), (98, 3), (1023, 2), (4096, 1), (17000, 1)], DEVICE, padding=1)
     scores = unseen_as_nan(SCORES[kind](9, 17008), batch)
     assert select(top_k.kernel, scores, batch, 1, 100) == select(top_k.reference, scores, batch, 1, 100)
 
 
 @pytest.mark.parametrize(("k", "ratio", "context"), [(2048, 1, 163_839), (512, 4, 2**20 - 1)])
-def test_published_sizes(k, ratio, context, poisoned_memory):
+def test_published_sizes(k, ratio, context, either_search, poisoned_memory):
     spans = [(k * ratio, 4), (context, 1)] if ON_GPU else [(context // 4, 1)]
     batch = make_batch(spans, DEVICE, page_size=64 * ratio)
     scores = unseen_as_nan(torch.randn(len(batch.positions), batch.max_context // ratio), batch, ratio)
@@ -53,7 +63,7 @@ def test_published_sizes(k, ratio, context, poisoned_memory):
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [512, 2048])
 @pytest.mark.parametrize("kind", [*SCORES, "NaN"])
-def test_every_length_of_a_prompt(k, kind, poisoned_memory):
+def test_every_length_of_a_prompt(k, kind, either_search, poisoned_memory):
     batch = make_batch([(0, 4 * k + 100)], DEVICE)
     scores = SCORES.get(kind, lambda *shape: torch.full(shape, torch.nan))(1, 4 * k + 112).to(DEVICE)
     tokens, results = batch.max_context, []
@@ -67,7 +77,7 @@ def test_every_length_of_a_prompt(k, kind, poisoned_memory):
 @pytest.mark.parametrize(
     "view", [lambda wide: wide[:, :1500], lambda wide: wide[:, 1:3001:2], lambda wide: wide[:, 3:]]
 )
-def test_views_and_a_part_of_the_batch(view):
+def test_views_and_a_part_of_the_batch(view, either_search):
     batch = make_batch([(1490, 3)], DEVICE)
     scores = view(torch.randn(3, 3008, device=DEVICE))
     got = select(top_k.kernel, scores, batch, 1, 100, first=1)

@@ -16,6 +16,7 @@ from latentserve.ops.gemm.tiles import ANY, Table, pick
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOWEST_KEY, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.sparse.radix_kernels import count_visible, radix_top_k
 from latentserve.ops.sparse.reference import Selection
 
 LEVELS = tl.constexpr(6)
@@ -23,12 +24,9 @@ CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the h
 LEAST_KEPT = 256
 # By the number of tokens. Many are faster with small programs, of which several share a multiprocessor.
 VALUES_PER_THREAD: Table[int] = [(128, 16), (ANY, 64)]
+# One program for a token leaves most of the GPU idle. With a small k it is still quicker than more launches.
+RADIX_TOKENS, RADIX_LEAST_K = 4, 1024
 GUESSES = tl.constexpr(16)  # the search's steps by interpolation; bisection then ends any search in 32 more
-
-
-@triton.jit
-def _visible(positions: tl.tensor, slots: tl.tensor, token: tl.tensor, RATIO: tl.constexpr) -> tl.tensor:
-    return tl.where(tl.load(slots + token) < 0, 0, (tl.load(positions + token) + 1) // RATIO)
 
 
 @triton.jit
@@ -62,7 +60,7 @@ def _maxima(
 ) -> None:
     pdl_wait_and_launch()
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    length = _visible(positions, slots, first + row, RATIO)
+    length = count_visible(positions, slots, first + row, RATIO)
     if (length <= 4 * KEPT) | (chunk * CHUNK >= length):
         return
     values = _groups_of_four(scores + row * score_stride, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), length)
@@ -147,7 +145,7 @@ def _descend(
     pdl_wait_and_launch()
     row = tl.program_id(0).to(tl.int64)
     token = first + row
-    length = _visible(positions, slots, token, RATIO)
+    length = count_visible(positions, slots, token, RATIO)
     page_table += tl.load(slots + token).to(tl.int64) * table_stride
     tl.store(ranges + token * 2, token * K)
     tl.store(ranges + token * 2 + 1, tl.minimum(length, K))
@@ -178,6 +176,9 @@ def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: 
         raise ConfigError(f"The indexer cannot select among {entries} entries. Lower max_model_len.")
     if scores.stride(1) != 1 or scores.stride(0) % 4:
         scores = scores.new_empty(count, cdiv(entries, 16) * 16)[:, :entries].copy_(scores)
+    if count <= RADIX_TOKENS and k >= RADIX_LEAST_K:
+        radix_top_k(scores, batch, tokens, ratio, k, out)
+        return
     maxima = scores.new_empty(count, cdiv(chunks * CHUNK.value // 3, 16) * 16, dtype=torch.int32)
     which = batch.positions, batch.token_slots, tokens.start
     levels = scores, scores.stride(0), maxima, maxima.stride(0), chunks, *which
