@@ -30,8 +30,8 @@ class Tiles(NamedTuple):
 
 
 TILES = {
-    "decode": Tiles(0, 128, 4, 3, 4),
-    "prefill": Tiles(256, 64, 4, 5, 16),
+    "decode": Tiles(0, 64, 4, 5, 3),
+    "prefill": Tiles(128, 64, 4, 5, 16),
     "prefill without wgmma": Tiles(128, 64, 4, 3, 16),
 }
 
@@ -190,6 +190,20 @@ def _operand(x: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.jit
+def _key_rows(
+    page_table: tl.tensor, start: tl.tensor, visible: tl.tensor, PER_PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr
+) -> tl.tensor:
+    """The cache rows of a block of entries. Those past `visible` are some rows of the last page."""
+    if PER_PAGE % BLOCK_KEYS == 0:
+        page = tl.load(page_table + tl.minimum(start, visible - 1) // PER_PAGE)
+        rows = page.to(tl.int64) * PER_PAGE + start % PER_PAGE + tl.arange(0, BLOCK_KEYS)
+    else:
+        held = tl.minimum(start + tl.arange(0, BLOCK_KEYS), visible - 1)
+        rows = tl.load(page_table + held // PER_PAGE).to(tl.int64) * PER_PAGE + held % PER_PAGE
+    return rows
+
+
 @triton.jit(do_not_specialize=["first", "stop", "out_first", "k"])
 def _index_scores(
     q: tl.tensor,
@@ -216,7 +230,8 @@ def _index_scores(
 ) -> None:
     """TOKENS tokens of one sequence against a split of its keys.
 
-    Keys are the MMA's rows, so that the sum over heads runs mostly within threads.
+    Keys are the MMA's rows. Four threads take its columns in turn, two at a time, and so do the tokens: the sum over
+    a token's heads then stays within a thread.
     """
     pdl_wait_and_launch()
     token = first + tl.program_id(0) * TOKENS
@@ -227,21 +242,27 @@ def _index_scores(
     if (slot < 0) | (visible <= k) | (begin >= visible):
         return
     columns, channels = tl.arange(0, TOKENS * BLOCK_HEADS), tl.arange(0, HEAD_DIM)
-    real = (token + columns // BLOCK_HEADS < stop) & (columns % BLOCK_HEADS < HEADS)
-    heads = (token + columns // BLOCK_HEADS).to(tl.int64) * HEADS + columns % BLOCK_HEADS
+    owner, head = token + columns // 2 % TOKENS, columns // (2 * TOKENS) * 2 + columns % 2
+    real, heads = (owner < stop) & (head < HEADS), owner.to(tl.int64) * HEADS + head
     queries = _operand(tl.load(q + heads[None, :] * HEAD_DIM + channels[:, None], real[None, :], 0.0))
     weight = tl.load(weights + heads, real, 0.0)
     tokens = token + tl.arange(0, TOKENS)
     out += (tokens - out_first).to(tl.int64)[None, :] * out_stride
     page_table += slot.to(tl.int64) * table_stride
+    if scales is not None:
+        scale = tl.load(scales + _key_rows(page_table, begin, visible, PER_PAGE, BLOCK_KEYS))
+        next_rows = _key_rows(page_table, begin + BLOCK_KEYS, visible, PER_PAGE, BLOCK_KEYS)
     for start in range(begin, tl.minimum(begin + split_keys, visible), BLOCK_KEYS):
-        entries = start + tl.arange(0, BLOCK_KEYS)
-        held = tl.minimum(entries, visible - 1)
-        rows = tl.load(page_table + held // PER_PAGE).to(tl.int64) * PER_PAGE + held % PER_PAGE
+        if scales is not None:  # loaded a step after their rows and a step before their use, or the MMA would wait
+            next_scale = tl.load(scales + next_rows)
+            next_rows = _key_rows(page_table, start + 2 * BLOCK_KEYS, visible, PER_PAGE, BLOCK_KEYS)
+        rows = _key_rows(page_table, start, visible, PER_PAGE, BLOCK_KEYS)
         logits = tl.dot(_operand(tl.load(keys + rows[:, None] * HEAD_DIM + channels)), queries)
-        scores = tl.sum(tl.reshape(tl.maximum(logits, 0.0) * weight, [BLOCK_KEYS, TOKENS, BLOCK_HEADS]), 2)
+        terms = tl.reshape(tl.maximum(logits, 0.0) * weight, [BLOCK_KEYS, BLOCK_HEADS // 2, TOKENS, 2])
+        scores = tl.sum(tl.sum(terms, 1), 2)
         if scales is not None:
-            scores *= tl.load(scales + rows)[:, None]
+            scores, scale = scores * scale[:, None], next_scale
+        entries = start + tl.arange(0, BLOCK_KEYS)
         tl.store(out + entries[:, None], scores, (entries < visible)[:, None] & (tokens < stop)[None, :])
 
 
