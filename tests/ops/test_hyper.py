@@ -24,11 +24,12 @@ def random_mixer(hidden, writes):
 
 
 @pytest.mark.parametrize("writes", [True, False])
-@pytest.mark.parametrize("few_tokens", [256, 0])
+@pytest.mark.parametrize(("few_tokens", "some_tokens"), [(256, 1024), (0, 1024), (0, 0)])
 @pytest.mark.parametrize(("tokens", "hidden"), SIZES)
-def test_read_streams(tokens, hidden, few_tokens, writes, monkeypatch, poisoned_memory):
+def test_read_streams(tokens, hidden, few_tokens, some_tokens, writes, monkeypatch, poisoned_memory):
     """Large epsilons and few iterations, so that a slip in either shows."""
     monkeypatch.setattr(hyper, "FEW_TOKENS", few_tokens)
+    monkeypatch.setattr(hyper, "SOME_TOKENS", some_tokens)
     streams, mixer = padded(0.3 * rand(tokens, STREAMS * hidden)), random_mixer(hidden, writes)
     for got, want in zip(read_streams.kernel(streams, mixer), read_streams.reference(streams, mixer), strict=True):
         assert_close(got, want)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latentserve.ops.mhc import reference
 from latentserve.ops.mhc.reference import StreamMixer
+from latentserve.ops.mhc.sinkhorn import sinkhorn
 from latentserve.ops.runtime.launch import cdiv, launch, power_of_two
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
@@ -28,10 +29,10 @@ class Tile(NamedTuple):
 
 
 # Few tokens are cut into many parts, so that all multiprocessors share the reading of the projection.
-FEW_TOKENS = 256
-TILES = {"few": Tile(16, 256, 256, 4), "many": Tile(128, 64, 1024, 4)}
+FEW_TOKENS, SOME_TOKENS = 256, 1024
+TILES = {"few": Tile(16, 256, 256, 4), "some": Tile(64, 64, 512, 4), "many": Tile(128, 64, 1024, 4)}
 FUSED_TOKENS, FUSED_WARPS = 64, 8  # the fused kernel reads the old streams once for each new one
-READ_COLUMNS, WRITE_COLUMNS = 512, 1024
+READ_COLUMNS, WIDE_READ_COLUMNS, WRITE_COLUMNS = 512, 2048, 1024
 
 
 @triton.jit
@@ -94,17 +95,6 @@ def _project_streams(
 def _sum_parts(parts: tl.tensor, rows: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     part = tl.arange(0, PADDED)[:, None]
     return tl.sum(tl.load(parts + part * PART + rows[None, :], part < COUNT, 0.0), 0)
-
-
-@triton.jit
-def _sinkhorn(logits: tl.tensor, eps: float, ITERATIONS: tl.constexpr) -> tl.tensor:
-    matrix = tl.exp(logits - tl.max(logits, 1)[:, None])
-    matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
-    matrix /= tl.sum(matrix, 0)[None, :] + eps
-    for _ in range(ITERATIONS - 1):
-        matrix /= tl.sum(matrix, 1)[:, None] + eps
-        matrix /= tl.sum(matrix, 0)[None, :] + eps
-    return matrix
 
 
 @triton.jit
@@ -175,7 +165,7 @@ def _read_streams(
             logits = _sum_parts(parts, stream, COUNT, PADDED) * inverse
             tl.store(shares + SHARES + stream, tl.sigmoid(logits * tl.load(scale) + tl.load(base + stream)) + eps)
         tl.store(shares + stream, 2 * tl.sigmoid(placed * inverse * placed_gain + placed_offset))
-        tl.store(shares + STREAMS + stream[:, None] * STREAMS + stream, _sinkhorn(matrix, eps, ITERATIONS))
+        tl.store(shares + STREAMS + stream[:, None] * STREAMS + stream, sinkhorn(matrix, eps, ITERATIONS))
 
 
 @triton.jit
@@ -261,7 +251,7 @@ def _write_and_project(
 
 def read_streams(streams: Tensor, mixer: StreamMixer) -> tuple[Tensor, Tensor]:
     tokens, columns = len(streams), mixer.projection.shape[1]
-    tile = TILES["few" if tokens <= FEW_TOKENS else "many"]
+    tile = TILES["few" if tokens <= FEW_TOKENS else "some" if tokens <= SOME_TOKENS else "many"]
     count = cdiv(columns, tile.span)
     parts = streams.new_empty(tokens, count, PART.value, dtype=torch.float32)
     launch(
@@ -299,12 +289,13 @@ def _read_by_parts(streams: Tensor, parts: Tensor, mixer: StreamMixer) -> tuple[
     (tokens, count, _), hidden = parts.shape, mixer.projection.shape[1] // reference.STREAMS
     x = streams.new_empty(tokens, hidden)
     shares = parts.new_empty(tokens, reference.SHARES * mixer.writes + reference.STREAMS * mixer.late)
-    programs = cdiv(hidden, READ_COLUMNS) + mixer.writes
+    columns = READ_COLUMNS if tokens <= FUSED_TOKENS else WIDE_READ_COLUMNS  # each program sums all the parts
+    programs = cdiv(hidden, columns) + mixer.writes
     launch(
         _read_streams,
         (tokens * programs,),
         *(streams, parts, mixer.base, mixer.scale, x, shares, streams.stride(0), mixer.norm_eps, mixer.eps),
-        *(hidden, count, power_of_two(count), mixer.iterations, READ_COLUMNS, programs, mixer.late),
+        *(hidden, count, power_of_two(count), mixer.iterations, columns, programs, mixer.late),
         num_warps=1,
         pdl=True,
     )
