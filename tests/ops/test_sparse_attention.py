@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from benchmarks import sparse_kernels
-from latentserve.ops.sparse.reference import Selection, sparse_attention
+from latentserve.ops.batch import Span
+from latentserve.ops.sparse.reference import Selection, sparse_attention, token_groups
 from latentserve.ops.sparse.widen import widen_pages
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
 from tests.support.offline import assert_compiles, every_card
@@ -53,6 +54,37 @@ def test_two_sources_and_sinks(decode, poisoned_memory):
         sources = [source(each, [WIDTH]) for each in zip(*counts, strict=True)]
         sinks = 3 * rand(heads, dtype=torch.float32)
         assert_kernel_matches(rand(len(counts), heads, WIDTH), None, sources, 0.1, sinks, decode=decode)
+
+
+def test_groups_of_tokens_stay_within_spans():
+    spans = [Span(3, 100, 9, 5), Span(0, 0, 1, 14), Span(1, 7, 4, 15)]
+    assert token_groups(spans, 16, DEVICE).tolist() == [[0, 4], [4, 4], [8, 1], [9, 1], [10, 4]]
+
+
+def sliding(spans, reach, ratio):
+    """Each span has a list of its own entries, of which a token sees the latest. NaN lies between the lists."""
+    lists, ranges = [], []
+    for span in spans:
+        first = sum(map(len, lists)) + 1
+        lists.append(torch.cat([torch.zeros(1), first + torch.randperm(span.end // ratio)]))
+        ends = [(position + 1) // ratio for position in range(span.start, span.end)]
+        ranges += [(first + max(end - reach, 0), min(end, reach)) for end in ends]
+    rows = torch.cat(lists).int().to(DEVICE)
+    cache = random_cache(len(rows) + 1, [WIDTH], DTYPE, rows[rows > 0])
+    return cache, Selection(rows, torch.tensor(ranges, device=DEVICE).int())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [4, 8, 16, 32])
+@pytest.mark.parametrize("ratio", [None, 4, 128])
+def test_neighbouring_tokens_share_their_rows(heads, ratio, poisoned_memory):
+    spans = [Span(0, 0, 301, 0), Span(1, 1000, 1, 301), Span(2, 1900, 150, 302), Span(3, 0, 3, 452)]
+    sources = [sliding(spans, 128, 1)] + ([sliding(spans, 2**20, ratio)] if ratio else [])
+    q, sinks = padded(rand(455, heads, WIDTH)), 3 * rand(heads, dtype=torch.float32)
+    out = torch.full((456, heads, WIDTH), 7.0, dtype=DTYPE, device=DEVICE)
+    sparse_attention.kernel(q, None, sources, 0.1, sinks, out=out[:-1], groups=token_groups(spans, heads, DEVICE))
+    assert_close(out[:-1], sparse_attention.reference(q, None, sources, 0.1, sinks))
+    assert (out[-1] == 7).all()
 
 
 def test_a_short_prefill_splits_long_lists(poisoned_memory):

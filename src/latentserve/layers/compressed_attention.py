@@ -34,7 +34,9 @@ from latentserve.ops.sparse.reference import (
     Selection,
     Source,
     index_queries,
+    spans_within,
     sparse_attention,
+    token_groups,
 )
 from latentserve.ops.sparse.widen import prefill_sources
 from latentserve.ops.weight import Weight
@@ -83,6 +85,9 @@ class Context(Protocol):
 
     def store(self, inputs: Tensor, batch: Batch, cache: Cache) -> None:
         """Add this step's entries, from the output of `projection`."""
+
+    def sees_all(self, batch: Batch) -> bool:
+        """Whether `select` gives all earlier entries, in one list for each sequence."""
 
     def select(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
         """The entries that each token sees. `index_q` is the output of `q_parts`."""
@@ -144,9 +149,12 @@ class Entries:
         if self.indexer:
             self.indexer.store(inputs[:, split:], batch, cache)
 
+    def sees_all(self, batch: Batch) -> bool:
+        return not self.indexer or batch.max_context <= self.indexer.dense_context
+
     def select(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
         rows = self.stored.rows(cache)
-        if self.indexer and batch.max_context > self.indexer.dense_context:
+        if self.indexer and not self.sees_all(batch):
             return rows, self.indexer.select(inputs, index_q, batch, cache)
         return rows, batch.once(("all entries", self.ratio), lambda: select_all_entries(batch, self.ratio))
 
@@ -212,10 +220,16 @@ class CompressedAttention(Block):
         rotate_back(out, batch.positions, self.rope)
 
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch, out: Tensor) -> None:
-        window, decodes = self.config.window, batch.num_decode_tokens
+        window, decodes, scale = self.config.window, batch.num_decode_tokens, q.shape[-1] ** -0.5
 
         def attend(tokens: slice, sources: list[Source], decode: bool) -> None:
-            sparse_attention(q[tokens], None, sources, q.shape[-1] ** -0.5, self.sinks, decode=decode, out=out[tokens])
+            groups = None
+            if not decode and (self.entries is None or self.entries.sees_all(batch)):
+                groups = batch.once(
+                    (token_groups, tokens.start, tokens.stop, self.heads),
+                    lambda: token_groups(list(spans_within(batch.prefill_spans, tokens)), self.heads, q.device),
+                )
+            sparse_attention(q[tokens], None, sources, scale, self.sinks, decode=decode, out=out[tokens], groups=groups)
 
         if decodes:
             recent = CacheRows(ring.flatten(0, 1)), decode_windows(batch, window, ring.shape[1])
@@ -225,7 +239,7 @@ class CompressedAttention(Block):
             return
         rows, windows = prefill_windows(ring, keys, batch, window)  # for the prefill tokens alone
         if not entries:
-            attend(slice(decodes, None), [(rows, windows)], decode=False)
+            attend(slice(decodes, len(q)), [(rows, windows)], decode=False)
             return
         for tokens, source in prefill_sources(
             entries[0], batch.prefill_spans, batch, self.ratio, [q.shape[2]], q.dtype

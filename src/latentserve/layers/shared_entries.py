@@ -92,6 +92,9 @@ class SharedEntries:
         if self.writer:
             self.writer(batch.handed_on[POOLED].to(self._dtype), batch, cache)
 
+    def sees_all(self, batch: Batch) -> bool:
+        return False
+
     def select(self, inputs: Tensor, index_q: Tensor, batch: Batch, cache: Cache) -> Source:
         if self.role.selects:
             batch.selection = None  # its memory serves the next one

@@ -5,6 +5,8 @@ before it, half of the columns to each warp group, and then gather the tile afte
 
 A source of rows is (cache, list, count). The list names each row or, with PAGED, each page of 64 rows.
 With `scales`, the first source has eight bits and the second is empty. Its rows then come through registers.
+
+With SHARING, the 64 heads are instead those of that many tokens, each of which sees its own part of both lists.
 """
 
 from torch import Tensor
@@ -30,6 +32,7 @@ RANK = gl.constexpr(512)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
 LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
+BY_ROW = gl.constexpr(gl.SliceLayout(1, COPIES.value))
 BY_HEAD = gl.constexpr(gl.SliceLayout(1, SUMS.value))
 MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -66,7 +69,7 @@ def _locate(tile: gl.tensor, first_count: gl.tensor, second_count: gl.tensor) ->
 def _list(tile: gl.tensor, first: gl.tuple, second: gl.tuple, PAGED: gl.constexpr) -> gl.tensor:
     """The list's entry for each row of the tile, or -1."""
     in_first, index, remaining = _locate(tile, first[2], second[2])
-    places = gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
+    places = gl.arange(0, TILE, BY_ROW)
     entries = (index * TILE + places) // (TILE if PAGED else 1)
     return gl.load(gl.where(in_first, first[1], second[1]) + entries, places < remaining, -1)
 
@@ -75,7 +78,7 @@ def _list(tile: gl.tensor, first: gl.tuple, second: gl.tuple, PAGED: gl.constexp
 def _rows(listed: gl.tensor, PAGED: gl.constexpr) -> gl.tensor:
     rows = listed.to(gl.int64)
     if PAGED:
-        rows = rows * TILE + gl.arange(0, TILE, gl.SliceLayout(1, COPIES))
+        rows = rows * TILE + gl.arange(0, TILE, BY_ROW)
     return rows
 
 
@@ -123,13 +126,30 @@ def _gather(
 
 
 @gluon.jit
+def _own_part(ranges: gl.tensor, tokens: gl.tensor, SHARING: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Where each head's part of a list begins and ends, counted from the first token's."""
+    token = gl.minimum(gl.arange(0, TILE, gl.SliceLayout(1, LOGITS)) // (TILE // SHARING), tokens - 1)
+    begin = gl.load(ranges + 2 * token) - gl.load(ranges)
+    return begin, begin + gl.load(ranges + 2 * token + 1)
+
+
+@gluon.jit
 def _score(
-    queries: gl.tuple, buffers: gl.tuple, handed: gl.tuple, counts: gl.tuple, scale: gl.tensor, ROPE_DIM: gl.constexpr
+    queries: gl.tuple,
+    buffers: gl.tuple,
+    handed: gl.tuple,
+    counts: gl.tuple,
+    parts: gl.tuple,
+    scale: gl.tensor,
+    ROPE_DIM: gl.constexpr,
+    SHARING: gl.constexpr,
 ) -> None:
     keys, rope_keys, signals = buffers
     shared_weights, shared_decay, shared_max, shared_total = handed
     row_max = gl.full([TILE], -1e30, gl.float32, gl.SliceLayout(1, LOGITS))  # finite, so that differences are not NaN
     total, places = gl.zeros_like(row_max), gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))
+    if SHARING:
+        first, second = _own_part(parts[0], parts[2], SHARING), _own_part(parts[1], parts[2], SHARING)
     for tile in range(gl.cdiv(counts[0], TILE) + gl.cdiv(counts[1], TILE)):
         mbarrier.wait(signals.index(tile % 2), tile // 2 % 2)
         fence_async_shared()
@@ -138,8 +158,13 @@ def _score(
         if ROPE_DIM:
             logits = warpgroup_mma(queries[1], rope_keys.index(tile % 2).permute((1, 0)), logits, is_async=True)
         logits = warpgroup_mma_wait(0, deps=[logits])
-        remaining = _locate(tile, counts[0], counts[1])[2]
-        if remaining < TILE:
+        in_first, index, remaining = _locate(tile, counts[0], counts[1])
+        if SHARING:
+            begin = gl.where(in_first, first[0], second[0]) - index * TILE
+            end = gl.where(in_first, first[1], second[1]) - index * TILE
+            seen = (places[None, :] >= begin[:, None]) & (places[None, :] < end[:, None])
+            logits = gl.where(seen, logits, float("-inf"))
+        elif remaining < TILE:
             logits = gl.where((places < remaining)[None, :], logits, float("-inf"))
         new_max = gl.maximum(row_max, gl.max(logits, 1) * scale)
         weights, decay = gl.exp2(logits * scale - new_max[:, None]), gl.exp2(row_max - new_max)
@@ -188,20 +213,23 @@ def _accumulate(
 
 @gluon.jit
 def attend_tiles(
-    q: gl.tuple,
-    q_rope: gl.tuple,
+    q: gl.tensor,
+    q_rope: gl.tensor,
     first: gl.tuple,
     second: gl.tuple,
     scales: gl.tensor,
     scale: gl.tensor,
     ROPE_DIM: gl.constexpr,
     PAGED: gl.constexpr,
+    parts: gl.tuple = None,
+    SHARING: gl.constexpr = 0,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The softmax's weighted sum of rows, its largest logit, and its denominator, both sums relative to that logit.
 
-    Queries are (first head's address, head stride). `scale` is positive, and gives logits to the base 2.
+    Queries are each head's address, laid out as `BY_ROW`. `scale` is positive, and gives logits to the base 2.
+    With SHARING, `parts` are the addresses of the first token's range in each source, and the number of tokens.
     """
-    dtype: gl.constexpr = q[0].dtype.element_ty
+    dtype: gl.constexpr = q.dtype.element_ty
     listed = _list(0, first, second, PAGED), _list(1, first, second, PAGED)
     queries = (
         gl.allocate_shared_memory(dtype, [TILE, RANK], MATRIX),
@@ -223,12 +251,12 @@ def attend_tiles(
         mbarrier.init(signals.index(signal), 32 * gl.num_warps() if signal < WRITTEN else 1)
     barrier()
 
-    heads = head_range(gl.SliceLayout(1, COPIES))
-    _copy(queries[0], q[0] + heads * q[1], heads >= 0)
+    every = head_range(BY_ROW) >= 0
+    _copy(queries[0], q, every)
     if ROPE_DIM:
-        _copy(queries[1], q_rope[0] + heads * q_rope[1], heads >= 0)
+        _copy(queries[1], q_rope, every)
     if scales is not None:
-        parts = (
+        loaded = (
             _load_eight_bit(first[0], scales, listed[0], ROPE_DIM, PAGED),
             _load_eight_bit(first[0], scales, listed[1], ROPE_DIM, PAGED),
         )
@@ -236,12 +264,12 @@ def attend_tiles(
         if scales is None:
             _gather(gl.to_tensor(tile), first, second, listed[tile], buffers, ROPE_DIM, PAGED)
         else:
-            _store_widened(gl.to_tensor(tile), parts[tile], buffers)
+            _store_widened(gl.to_tensor(tile), loaded[tile], buffers)
     async_copy.commit_group()
     (acc,) = gl.warp_specialize(
         [
             (_accumulate, (first, second, scales, buffers, handed, ROPE_DIM, PAGED)),
-            (_score, (queries, buffers, handed, (first[2], second[2]), scale, ROPE_DIM)),
+            (_score, (queries, buffers, handed, (first[2], second[2]), parts, scale, ROPE_DIM, SHARING)),
         ],
         [4],
         [120],
@@ -258,11 +286,11 @@ def attend_tiles(
 
 
 @gluon.jit
-def store_output(out: gl.tensor, acc: gl.tensor, total: gl.tensor) -> None:
-    """out: the first of 64 contiguous rows. Any row or sink makes `total` about 1 or more; without one it is 0."""
+def store_output(out: gl.tensor, acc: gl.tensor, total: gl.tensor, rows: gl.tensor = TILE) -> None:
+    """out: the first of these contiguous rows. Any row or sink makes `total` about 1 or more; without one it is 0."""
     means = (acc * (1 / gl.maximum(total, 0.5))[:, None]).to(out.dtype.element_ty)
-    out += head_range(gl.SliceLayout(1, COPIES))[:, None] * RANK
-    gl.store(out + gl.arange(0, RANK, gl.SliceLayout(0, COPIES))[None, :], gl.convert_layout(means, COPIES))
+    row, columns = head_range(BY_ROW)[:, None], gl.arange(0, RANK, gl.SliceLayout(0, COPIES))[None, :]
+    gl.store(out + row * RANK + columns, gl.convert_layout(means, COPIES), row < rows)
 
 
 @gluon.jit(do_not_specialize=["table_stride"])
@@ -287,8 +315,9 @@ def _mla_decode_hopper(
     if token >= 0:  # the others need not wait, since the first split is always used and does
         start, end = gl.load(splits + 4 * split + 2), gl.load(splits + 4 * split + 3)
         pages = page_table + gl.load(splits + 4 * split + 1).to(gl.int64) * table_stride + start // TILE
-        queries = q_latent + (token * HEADS + first_head) * RANK, RANK
-        rope = q_rope + token * rope_stride + first_head * rope_head_stride, rope_head_stride
+        heads = first_head + head_range(BY_ROW)
+        queries = q_latent + (token * HEADS + heads) * RANK
+        rope = q_rope + token * rope_stride + heads * rope_head_stride
         rows, no_rows = (cache, pages, end - start), (cache, pages, start * 0)
         pdl_wait_and_launch()
         acc, row_max, total = attend_tiles(queries, rope, rows, no_rows, scales, scale, ROPE_DIM, True)

@@ -34,6 +34,7 @@ FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiproc
 LEAST_OCCUPANCY = 0.4
 MOST_SPLITS = 16  # unless that leaves seven multiprocessors in eight idle
 MERGED_COLUMNS = 128
+GROUPED_HEADS = (4, 8, 16, 32)  # several tokens' fill the Hopper kernel's 64
 # A short prefill is a few waves of long programs, the last of them half empty. Splits of this many rows even that out.
 SPLIT_PREFILL_TOKENS, PREFILL_SPLITS, SPLIT_ROWS = 512, 4, 512
 
@@ -147,9 +148,9 @@ def _sparse_attention(
     row_max, total, acc = state
     total = tl.maximum(total, 1.0)  # which any row or sink makes it reach
     results = (token * HEADS + heads) * splits + split
-    tl.store(out + results[:, None] * HEAD_DIM + columns, acc / total[:, None], real[:, None])
     if lse is not None:
         tl.store(lse + results, row_max + tl.log2(total), real)
+    tl.store(out + results[:, None] * HEAD_DIM + columns, acc / total[:, None], real[:, None])
 
 
 @triton.jit
@@ -178,6 +179,7 @@ def sparse_attention(
     decode: bool = False,
     out: Tensor | None = None,
     most_rows: int = 0,
+    groups: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, head_dim = q.shape
     out = q.new_empty(q.shape) if out is None else out
@@ -189,6 +191,10 @@ def sparse_attention(
         variant = heads, rope_dim, len(sources), sinks is None, sources[0][0].values.dtype
         arguments = q, q_rope, sources, scale, sinks, out
         if try_hopper("latentserve.ops.sparse.attention_hopper:attend", variant, *arguments):
+            return out
+    if groups is not None and heads in GROUPED_HEADS and head_dim == 512 and not rope_dim and not eight_bit:
+        kernel = "latentserve.ops.sparse.attention_hopper:attend_in_groups"
+        if try_hopper(kernel, (heads, len(sources), sinks is None, q.dtype), q, sources, groups, scale, sinks, out):
             return out
     tiles, splits = _plan(size, heads, eight_bit)
     if not decode and most_rows >= PREFILL_SPLITS * SPLIT_ROWS and tokens <= SPLIT_PREFILL_TOKENS:
@@ -227,4 +233,6 @@ def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, 
     if decode_size is None:
         return tiles, 1
     room = policy().multiprocessors // (decode_size * cdiv(heads, tiles.heads))
-    return tiles, min(power_of_two(room // 2 + 1), max(power_of_two(room // 8 + 1), MOST_SPLITS))
+    splits = min(power_of_two(room // 2 + 1), max(power_of_two(room // 8 + 1), MOST_SPLITS))
+    # So many splits have one tile each as a rule, and a pipeline would only delay it.
+    return tiles._replace(stages=1) if splits > MOST_SPLITS else tiles, splits

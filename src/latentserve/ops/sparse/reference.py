@@ -6,6 +6,7 @@ All heads share a row as key and as value. The indexer scores an entry by the su
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,10 +15,11 @@ from latentserve.ops.batch import SCRATCH_BYTES, Batch, Span
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.quant.reference import LARGEST, SMALLEST_RANGE
 from latentserve.ops.rope.reference import Rope, rotate
-from latentserve.ops.runtime.dispatch import operation
+from latentserve.ops.runtime.dispatch import operation, to_device
 
 # Values that the reference gathers at once.
 _GATHERED = 1 << 24
+GROUP_HEADS = 64  # the rows of Hopper's MMA
 
 
 class Selection(NamedTuple):
@@ -43,13 +45,15 @@ def sparse_attention(
     decode: bool = False,
     out: Tensor | None = None,
     most_rows: int = 0,
+    groups: Tensor | None = None,
 ) -> Tensor:
     """One softmax over the rows of one or two sources: [tokens, heads, head_dim], and zeros for a token without rows.
 
     A row is `head_dim` values, the key for q, [tokens, heads, head_dim], and the value; then the key for
     q_rope, [tokens, heads, rope_dim]. `sinks`, [heads] float32, are logits that only enlarge the denominator.
     With `decode` the tokens may be few, so the kernel uses split-KV. So it does for a short prefill, if `most_rows`
-    says that the tokens' lists are long.
+    says that the tokens' lists are long. Give `token_groups` if, within a span, each source has one list in which the
+    ranges' beginnings and ends only move forward: neighbouring tokens may then share their reads.
     """
     parts = [q] if q_rope is None else [q, q_rope]
     widths, queries = [part.shape[-1] for part in parts], torch.cat(parts, -1).float()
@@ -65,6 +69,15 @@ def sparse_attention(
         weights = torch.cat([logits, sink.expand(*logits.shape[:2], 1)], -1).softmax(-1)[..., :-1]
         out[block] = weights @ rows[..., : widths[0]]
     return out
+
+
+def token_groups(spans: Sequence[Span], heads: int, device: torch.device) -> Tensor:
+    """[groups, 2]: the first token of each, counted from the first span's, and their number. None crosses spans."""
+    size, groups = max(GROUP_HEADS // heads, 1), []
+    for span in spans:
+        done = np.arange(0, span.length, size)
+        groups.append(np.stack([span.row - spans[0].row + done, np.minimum(span.length - done, size)], 1))
+    return to_device(np.concatenate(groups), device)
 
 
 def _gather(cache: CacheRows, selection: Selection, widths: list[int]) -> tuple[Tensor, Tensor]:
