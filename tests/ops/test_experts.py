@@ -44,6 +44,16 @@ def test_route_takes_given_experts():
 
 
 @BOTH
+def test_an_expert_that_is_given_twice_runs_once_with_both_weights(version):
+    scores, chosen = torch.tensor([[0.1, 0.2, 0.4]] * 2, device=DEVICE), torch.tensor([[2, 0, 2], [1, 1, 1]])
+    ids, weights = version(
+        scores.logit(), Routing(3, "sigmoid", True, 0.9), slots(2), chosen=chosen.to(DEVICE), shared=1
+    )
+    assert ids.tolist() == [[2, 0, -1, 3], [1, -1, -1, 3]]
+    assert weights.flatten().tolist() == pytest.approx([0.8, 0.1, 0, 1, 0.9, 0, 0, 1], rel=1e-4)
+
+
+@BOTH
 def test_a_large_bias_only_selects_and_the_shared_expert_is_not_scaled(version):
     scores = torch.tensor([[1e-8, 3e-8, 2e-8, 5e-8]], device=DEVICE)
     bias = torch.tensor([12.1, 12.2, 11.0, 11.5], device=DEVICE)

@@ -213,6 +213,36 @@ def test_the_thin_experts_of_one_rank(name, width, tokens):
     assert all(torch.equal(got, run_experts.kernel(x, ids, weights, experts)) for _ in range(20 * ON_GPU))
 
 
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        ("fp8", 128),
+        ("fp8", 256),
+        ("fp4-powers", 384),
+        ("fp4-powers", 512),
+        ("fp4", 384),
+        ("nvfp4", 192),
+        ("uint4", 256),
+    ],
+)
+def test_every_tile_for_short_rows_in_the_slots_of_a_pool(name, width):
+    from latentserve.ops.gemm.assignment import assign
+    from latentserve.ops.gemm.short_rows import short_rows, short_rows_tile
+    from latentserve.ops.quant.kernels import quantise_grouped, quantises_input
+
+    hidden, slots = 4096 if ON_GPU else 256, torch.tensor([2, 0, 3], dtype=torch.int32, device=DEVICE)
+    pool = weight_of(name, 4 * hidden, width)
+    tiles = {short_rows_tile(pool, hidden, 2.0**power) for power in range(-6, 9)} - {None}
+    assert len(tiles) >= 3
+    for tile in tiles:
+        tokens = 5 if tile.m == 16 else 2 * tile.m + 3
+        x, ids = rand(tokens, 2, width), torch.rand(tokens, 3, device=DEVICE).topk(2).indices.int()
+        inputs, out = quantise_grouped(x, pool) if quantises_input(pool) else x, x.new_empty(tokens, 2, hidden)
+        short_rows(inputs, pool, out, tile, assign(ids, 3, slots))
+        every = linear.reference(as_multiplied(x.flatten(0, 1), pool, 99), pool).view(2 * tokens, 4, hidden)
+        assert_close(out.flatten(0, 1), every[torch.arange(2 * tokens), slots[ids.flatten()]], BORDERS)
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 1000, 2048] if ON_GPU else [1])
 def test_the_experts_of_one_rank_of_kimi_k3(tokens):
     """Their width is no multiple of some tiles' columns, and their limits are soft."""

@@ -27,7 +27,7 @@ class Assignment(NamedTuple):
 
 
 @triton.jit
-def sorted_block(
+def _sorted_block(
     index: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
@@ -47,7 +47,7 @@ def sorted_block(
 
 
 @triton.jit
-def unsorted_block(
+def _unsorted_block(
     index: tl.tensor,
     ids: tl.tensor,
     tokens: tl.tensor,
@@ -64,19 +64,40 @@ def unsorted_block(
     return tl.where((expert >= 0) & (tl.min(pairs) == index), expert, EXPERTS), tl.where(real, pairs, 0), real
 
 
-@triton.jit(do_not_specialize=["pairs", "tokens"])
+@triton.jit
+def find_block(
+    index: tl.tensor,
+    ids: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    if counts is None:
+        expert, pairs, real = _unsorted_block(index, ids, tokens, EXPERTS, CHOICES, BLOCK_M)
+    else:
+        expert, pairs, real = _sorted_block(index, counts, members, tokens, EXPERTS, BLOCK_M)
+    return expert, pairs.to(tl.int64), real
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _assign(
-    ids: tl.tensor, counts: tl.tensor, members: tl.tensor, pairs: int, tokens: int, BLOCK: tl.constexpr
+    ids: tl.tensor, counts: tl.tensor, members: tl.tensor, tokens: int, CHOICES: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """A token chooses an expert at most once, so the places are counted over tokens and not over pairs."""
     expert, count = tl.program_id(0), 0
     pdl_wait_and_launch()
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        mine = (tl.load(ids + pair, pair < pairs, other=-1) == expert).to(tl.int32)
-        place = count + tl.cumsum(mine, 0) - 1
-        tl.store(members + expert * tokens + place, pair, (mine != 0) & (place < tokens))
-        count += tl.sum(mine)
-    tl.store(counts + expert, tl.minimum(count, tokens))
+    for start in range(0, tokens, BLOCK):
+        token, own = start + tl.arange(0, BLOCK), tl.full([BLOCK], -1, tl.int32)
+        for choice in tl.static_range(CHOICES):
+            pair = token * CHOICES + choice
+            own = tl.where(tl.load(ids + pair, token < tokens, other=-1) == expert, pair, own)
+        found = (own >= 0).to(tl.int32)
+        tl.store(members + expert * tokens + count + tl.cumsum(found, 0) - 1, own, own >= 0)
+        count += tl.sum(found)
+    tl.store(counts + expert, count)
 
 
 def assign(ids: Tensor, experts: int, slots: Tensor | None) -> Assignment:
@@ -84,6 +105,6 @@ def assign(ids: Tensor, experts: int, slots: Tensor | None) -> Assignment:
     if tokens <= UNSORTED_TOKENS:
         return Assignment(experts, ids, None, None, slots)
     counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens, dtype=torch.int32)
-    block, warps = (512, 4) if tokens <= 64 else (4096, 16)
-    launch(_assign, (experts,), ids, counts, members, ids.numel(), tokens, block, num_warps=warps, pdl=True)
+    block, warps = (64, 2) if tokens <= 64 else (512, 16) if tokens <= 512 else (2048, 16)
+    launch(_assign, (experts,), ids, counts, members, tokens, ids.shape[1], block, num_warps=warps, pdl=True)
     return Assignment(experts, ids, counts, members, slots)

@@ -11,8 +11,8 @@ import triton.language as tl
 from latentserve.ops.quant.kernels import FLOAT4_GROUP
 from latentserve.ops.runtime.policy import ON_GPU
 
-# 0, 0.5, 1, 1.5 and 2, 3, 4, 6 in E5M2, over `_UNIT`. Taking 4 off a byte halves its value.
-_SMALL, _LARGE, _UNIT, _MOST_HALVINGS = map(tl.constexpr, (0x72706C00, 0x7A787674, 2.0**-13, 26))
+# 0, 0.5, 1, 1.5 and 2, 3, 4, 6 in E5M2, over `UNIT`. Taking 4 off a byte halves its value.
+_SMALL, _LARGE, UNIT, _MOST_HALVINGS = map(tl.constexpr, (0x72706C00, 0x7A787674, 2.0**-13, 26))
 _LOOK_UP = tl.constexpr(
     "{ .reg .b32 codes, moved, signs, low, high; and.b32 codes, $2, 0x77777777; shl.b32 moved, $2, 4;"
     "prmt.b32 low, $3, $4, codes; shr.u32 codes, codes, 16; prmt.b32 high, $3, $4, codes;"
@@ -38,7 +38,7 @@ def _look_up(words: tl.tensor, small: tl.tensor, large: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def _load_tile(words: tl.tensor, exponents: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+def load_float4_tile(words: tl.tensor, exponents: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     """From pointers to each row's first 32-bit word and first exponent: [rows, BLOCK_K] E5M2.
 
     A group's columns are ordered so that each thread gets all those of one scale, and makes one table for them.
@@ -75,6 +75,6 @@ def dot_float4(
     acc = tl.zeros((rows.shape[0], x.shape[0]), tl.float32)
     for step in range(first, stop):
         inputs = tl.load(x + step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :], real[:, None], other=0.0)
-        tile = _load_tile(words + step * (BLOCK_K // 8), exponents + step * (BLOCK_K // 32), BLOCK_K)
+        tile = load_float4_tile(words + step * (BLOCK_K // 8), exponents + step * (BLOCK_K // 32), BLOCK_K)
         acc += tl.dot(tile, tl.trans(inputs))
-    return tl.trans(acc * of_rows[:, None]) * (of_inputs * _UNIT)[:, None]
+    return tl.trans(acc * of_rows[:, None]) * (of_inputs * UNIT)[:, None]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.ops.gemm.assignment import Assignment, sorted_block, unsorted_block
+from latentserve.ops.gemm.assignment import Assignment, find_block
 from latentserve.ops.gemm.float4 import dot_float4
 from latentserve.ops.gemm.inner_loops import dot_float8, dot_int8, dot_weight_only
 from latentserve.ops.gemm.reference import Limit
@@ -89,13 +89,9 @@ def _matmul(
     else:
         pdl_wait_and_launch()
         run, index = program % RUNS, program // RUNS
-        if counts is None:
-            matrix, pairs, real = unsorted_block(index, ids, tokens, MATRICES, GROUPS, BLOCK_M)
-        else:
-            matrix, pairs, real = sorted_block(index, counts, members, tokens, MATRICES, BLOCK_M)
+        matrix, pairs, real = find_block(index, ids, counts, members, tokens, MATRICES, GROUPS, BLOCK_M)
         if matrix >= MATRICES:
             return
-        pairs = pairs.to(tl.int64)
     first_row = (slot_of(matrix, slots) + 1) * MATRIX_ROWS - OUTPUTS * (1 + GATED)
     if ids is None:
         if PREFETCH:

@@ -49,11 +49,15 @@ class VectorTiles(NamedTuple):
     expert_down: VectorTile
 
 
+_NEVER: tuple[float, Table[Tile | None]] = (ANY, [(ANY, None)])
+
+
 class MatrixTiles(NamedTuple):
     dense_few_rows: Table[Tile]  # by the number of tokens
     dense: Table[Tile]
     expert_up: Table[Tile]  # by the mean number of tokens that an expert gets
     expert_down: Table[Table[Tile]]  # by the intermediate size, and then likewise
+    short_rows: Table[Table[Tile | None]]  # likewise, for that kernel. With None, `expert_down` applies.
 
 
 PLAIN_VECTORS = VectorTiles(
@@ -78,10 +82,18 @@ PLAIN = MatrixTiles(
     expert_down=[
         (ANY, [(8, Tile(16, 64, 64, 4, 5, True)), (64, Tile(64, 128, 64, 4, 3)), (ANY, Tile(128, 256, 64, 8, 3))])
     ],
+    short_rows=[_NEVER],
 )
 
 # With 256 rows, the experts' first GEMM also quantises its output for the second.
 _FEW_TOKENS, _LARGE = (8, Tile(16, 64, 128, 4, 4, swap=True)), (ANY, Tile(128, 128, 128, 8, 4))
+_FLOAT8_RESIDENT: Table[Tile | None] = [
+    (2, None),
+    (12, Tile(16, 64, 128, 4, 4, swap=True, run=14)),
+    (24, Tile(32, 64, 128, 4, 4, swap=True, run=14)),
+    (48, Tile(64, 64, 128, 4, 3, run=28)),
+    (ANY, Tile(128, 64, 128, 8, 3, run=56)),
+]
 FLOAT8 = MatrixTiles(
     dense_few_rows=[(16, Tile(16, 64, 256, 4, 5, True)), (64, _32_TOKENS[1]), (512, Tile(64, 64, 256, 4, 4)), _LARGE],
     dense=[(16, Tile(16, 64, 512, 4, 4, swap=True)), _32_TOKENS, (128, Tile(64, 64, 256, 4, 4)), _LARGE],
@@ -90,11 +102,12 @@ FLOAT8 = MatrixTiles(
         (256, [(12, Tile(16, 128, 256, 4, 3, swap=True, run=4)), (ANY, Tile(64, 128, 256, 4, 2, run=14))]),
         (ANY, [_FEW_TOKENS, (ANY, Tile(64, 128, 128, 4, 3))]),
     ],
+    short_rows=[(256, _FLOAT8_RESIDENT), _NEVER],
 )
 
 # With no second accumulator to keep, tiles can be twice as large.
 _INT8_EXPERTS: Table[Tile] = [_FEW_TOKENS, (64, Tile(64, 128, 128, 4, 3)), (ANY, Tile(128, 256, 128, 8, 4))]
-INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=[(ANY, _INT8_EXPERTS)])
+INT8 = FLOAT8._replace(expert_up=_INT8_EXPERTS, expert_down=[(ANY, _INT8_EXPERTS)], short_rows=[_NEVER])
 
 # The weight is dequantised in registers, from where wgmma takes only its left operand. That is done again for each
 # block of tokens, and padding is multiplied too, so an expert's tile is best just above its load.
@@ -119,11 +132,26 @@ _ROWS_OF_256 = [
     (24, _swapped(32, 64, 256, 4, 3, run=8)),
     (ANY, _swapped(64, 128, 64, 4, 4, run=4)),
 ]
+_RESIDENT_256: Table[Tile | None] = [
+    (0.05, _swapped(16, 64, 256, 4, 3, run=2)),
+    (0.1, _swapped(16, 64, 256, 4, 3, run=7)),
+    (12, _swapped(16, 64, 256, 4, 3, run=14)),
+    (24, _swapped(32, 64, 256, 4, 3, run=14)),
+    (96, _swapped(64, 64, 256, 4, 3, run=14)),
+    (ANY, _swapped(64, 64, 256, 4, 3, run=56)),
+]
+_RESIDENT_512: Table[Tile | None] = [
+    (0.3, None),
+    (12, _swapped(16, 128, 128, 4, 3, run=4)),
+    (24, _swapped(32, 64, 128, 4, 3, run=14)),
+    (ANY, _swapped(64, 64, 128, 4, 3, run=14)),
+]
 WEIGHT_ONLY = MatrixTiles(
     dense_few_rows=[_16_TOKENS, (128, _32_TOKENS[1]), (512, _MIDDLE), (ANY, _LONG)],
     dense=[_16_TOKENS, _32_TOKENS, (128, _MIDDLE), (ANY, _LONG)],
     expert_up=_LONG_ROWS,
     expert_down=[(256, _ROWS_OF_256), (512, _ROWS_OF_512), (ANY, _LONG_ROWS)],
+    short_rows=[(256, _RESIDENT_256), (512, _RESIDENT_512), _NEVER],
 )
 
 # MXFP4 beside FP8 activations, which only experts have. Their weight is expanded in registers too.
@@ -139,11 +167,20 @@ _FLOAT4_SHORT_ROWS = [
     (24, _swapped(32, 128, 128, 4, 4)),
     (ANY, _swapped(64, 128, 128, 4, 3, run=2)),
 ]
+_FLOAT4_RESIDENT: Table[Tile | None] = [
+    (0.2, None),
+    (0.4, _swapped(16, 64, 256, 4, 3, run=4)),
+    (2, _swapped(16, 64, 256, 4, 3, run=8)),
+    (12, _swapped(16, 64, 256, 4, 3, run=16)),
+    (24, _swapped(32, 64, 256, 4, 3, run=16)),
+    (ANY, _swapped(64, 64, 256, 4, 3, run=32)),
+]
 FLOAT4 = MatrixTiles(
     dense_few_rows=_FLOAT4_LONG_ROWS,
     dense=_FLOAT4_LONG_ROWS,
     expert_up=_FLOAT4_LONG_ROWS,
     expert_down=[(512, _FLOAT4_SHORT_ROWS), (ANY, _FLOAT4_LONG_ROWS)],
+    short_rows=[(512, _FLOAT4_RESIDENT), _NEVER],
 )
 
 

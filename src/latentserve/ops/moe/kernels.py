@@ -11,6 +11,7 @@ from latentserve.ops.gemm import tiles
 from latentserve.ops.gemm.assignment import Assignment, assign
 from latentserve.ops.gemm.matmul import matmul
 from latentserve.ops.gemm.matvec import matvec, sum_experts
+from latentserve.ops.gemm.short_rows import short_rows, short_rows_tile
 from latentserve.ops.moe.reference import Experts, Routing
 from latentserve.ops.quant.kernels import empty_quantised, prepare_input, quantise_grouped, quantises_input
 from latentserve.ops.quant.reference import QuantisedInput
@@ -18,6 +19,7 @@ from latentserve.ops.runtime.branch import rejoin
 from latentserve.ops.runtime.launch import cdiv, dense_rows, launch, power_of_two
 from latentserve.ops.runtime.numerics import LOWEST_KEY, first_largest, from_key, to_key
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
+from latentserve.ops.weight import Weight
 
 
 @triton.jit
@@ -97,6 +99,11 @@ def _route(
         shares = tl.where(choice == rank, from_key(tl.max(tl.where(expert == winner, to_key(scores), 0))), shares)
     if NORMALISE:
         shares /= tl.sum(shares) + 1e-20
+    if chosen is not None:
+        same = (picked[:, None] == picked[None, :]) & (choice[None, :] < TOP_K)
+        repeated = tl.min(tl.where(same, choice[None, :], CHOICES_PADDED), 1) < choice
+        shares = tl.where(repeated, 0.0, tl.sum(tl.where(same, shares[None, :], 0.0), 1))
+        picked = tl.where(repeated, -1, picked)
     places = token * (TOP_K + SHARED) + choice
     tl.store(ids + places, tl.where(padding, -1, picked), choice < TOP_K + SHARED)
     tl.store(weights + places, tl.where(choice < TOP_K, shares * scale, 1.0), choice < TOP_K + SHARED)
@@ -147,11 +154,17 @@ def run_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, resid
         return sum_experts(inner, ids, weights, experts.down, residual, out, down_tile, slots)
     assignment, parts = assign(ids, experts.number, slots), x.new_empty(tokens, choices, x.shape[1])
     load = power_of_two(tokens) * choices / (experts.number * experts.ranks)
-    down_tiles = tiles.matrix_tiles(experts.down, quantises_input(experts.down)).expert_down
-    tile = tiles.pick(tiles.pick(down_tiles, intermediate), load)
-    matmul(_inner(x, choices, experts, assignment, load), experts.down, parts, tile, assignment=assignment)
+    _down(_inner(x, choices, experts, assignment, load), experts.down, parts, assignment, load)
     rejoin()
     return combine(parts, ids, weights, residual, out)
+
+
+def _down(inner: Tensor | QuantisedInput, down: Weight, parts: Tensor, assignment: Assignment, load: float) -> None:
+    if tile := short_rows_tile(down, parts.shape[2], load):
+        short_rows(inner, down, parts, tile, assignment)
+    else:
+        by_load = tiles.pick(tiles.matrix_tiles(down, quantises_input(down)).expert_down, down.columns)
+        matmul(inner, down, parts, tiles.pick(by_load, load), assignment=assignment)
 
 
 def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, load: float) -> Tensor | QuantisedInput:

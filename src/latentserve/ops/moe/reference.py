@@ -38,8 +38,9 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Return expert ids (int32) and weights (float32), both [tokens, top_k + shared], for float32 logits.
 
-    The bias only selects. `chosen`, [tokens, top_k], replaces the selection. Every token also goes to the `shared`
-    experts that follow the routed ones, with weight 1. Padding tokens get the id -1, so that they read no weights.
+    The bias only selects. `chosen`, [tokens, top_k], replaces the selection; where it repeats an expert, the first
+    choice gets all of its weight and the others the id -1. Every token also goes to the `shared` experts that follow
+    the routed ones, with weight 1. Padding tokens get the id -1, so that they read no weights.
     """
     tokens, experts = logits.shape
     if routing.scoring == "softmax":
@@ -50,6 +51,10 @@ def route(
     weights = scores.gather(1, ids)
     if routing.normalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if chosen is not None:
+        same = ids[:, :, None] == ids[:, None, :]
+        repeated = same.tril(-1).any(2)
+        ids, weights = ids.masked_fill(repeated, -1), (same * weights[:, None, :]).sum(2).masked_fill(repeated, 0)
     ids = torch.cat([ids, torch.arange(experts, experts + shared, device=ids.device).expand(tokens, shared)], 1)
     weights = functional.pad(weights * routing.scale, (0, shared), value=1.0)
     return torch.where(token_slots[:, None] < 0, -1, ids).int(), weights
