@@ -25,6 +25,10 @@ def test_one_block_of_each_kind_is_kept():
     assert distinct_blocks("kimi-linear-48b") == ["KDA", "MLP", "MoE", "MLA"]
 
 
+def test_the_checkpoints_names_do_not_tell_blocks_apart():
+    assert distinct_blocks("deepseek-v4-flash").count("CompressedAttention") == 3  # one for each ratio
+
+
 def test_a_layer_with_one_matrix_in_another_format_is_no_repeat():
     fp8 = shape("deepseek-v3")["quantization_config"]
     mixed = fp8 | {"modules_to_not_convert": ["model.layers.5.self_attn.o_proj"]}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from latentserve.checkpoint.loader import Part
 from latentserve.layers.expert_pool import PooledLayer
 from latentserve.layers.selection_shares import without_shares
 from latentserve.layers.sparse_attention import FEWEST_MASKED
@@ -45,6 +46,8 @@ def _signature(part: object) -> object:
     """A key for all of a block but the values in its tensors."""
     if isinstance(part, Tensor):
         return part.shape, part.stride(), part.storage_offset(), part.dtype
+    if isinstance(part, Part):  # less its name in the checkpoint
+        return part[1:]
     if isinstance(part, PooledLayer):
         return part.pool
     if isinstance(part, list | tuple):
