@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks import quantised_kernels
 from latentserve.layers.rope import RopeConfig
 from latentserve.ops.gemm.reference import gated_linear, grouped_linear, linear, swiglu
 from latentserve.ops.gqa.reference import rotate_and_store
@@ -334,6 +335,12 @@ def test_an_eight_bit_cache_hides_no_nan(dtype):
     kv[1, 5] = torch.nan
     store_and_absorb.kernel(q, kv, random_norm(256), None, random_weight(2 * 112, 256), cache, batch, 2)
     assert cache.scales[batch.cache_rows].isnan().tolist() == [[False, False], [True, False]]
+
+
+@pytest.mark.parametrize("name", quantised_kernels.FORMATS)
+def test_dummy_weights_have_no_mean_that_would_make_all_tokens_alike(name):
+    weight = quantised_kernels.dummy(name, 512, 1024, torch.device("cpu")).expand(torch.float32)
+    assert weight.mean().abs() < 0.006 * weight.std()
 
 
 def test_an_unrounded_weight_leaves_its_input_alone():

@@ -28,6 +28,8 @@ def random_quantised(name, rows, columns, device, block=None):
     block = block or (format.block[0], format.block[1] or columns)
     values = torch.empty(rows, columns // format.packing, dtype=format.dtype, device=device)
     deviation = format.draw(values, None)
+    if format.packing > 1:  # every code, also one that dummy weights leave out
+        values.view(torch.uint8).random_()
     scales = (0.5 + torch.rand(count_blocks((rows, columns), block), device=device)) / deviation / columns**0.5
     row_scales, zeros = None, torch.randint(16, scales.shape, dtype=torch.uint8, device=device)
     if name == "nvfp4":  # the blocks' scales fill E4M3's range

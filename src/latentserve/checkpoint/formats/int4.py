@@ -14,7 +14,7 @@ from latentserve.checkpoint.packing import Packing
 from latentserve.checkpoint.shards import TORCH_DTYPES
 
 
-class Int4(nibbles.FourBit):
+class Int4(nibbles.FourBitInteger):
     stored = Packing("weight_packed", "I32", (1, 8))
     unread_names = ("weight_shape",)
     layouts = ("pack-quantized",)

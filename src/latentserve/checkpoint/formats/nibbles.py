@@ -29,6 +29,14 @@ class FourBit(Format):
         return self.decode(every_code[None]).std(correction=0).item()
 
 
+class FourBitInteger(FourBit):
+    def draw(self, values: Tensor, generator: torch.Generator) -> float:
+        """From -7 to 7. With -8, the mean would pull all tokens to one state, and so to the same experts."""
+        pairs = values.view(torch.uint8).random_(1, 16, generator=generator)
+        pairs |= torch.empty_like(pairs).random_(1, 16, generator=generator) << 4
+        return torch.arange(-7.0, 8.0, device="cpu").std(correction=0).item()
+
+
 def codes(words: Tensor) -> Tensor:
     """Each column's nibble: [rows, columns] int16."""
     shifts = torch.arange(0, 16, 4, dtype=torch.int16, device=words.device)[:, None]

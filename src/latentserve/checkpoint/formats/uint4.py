@@ -14,7 +14,7 @@ from latentserve.checkpoint.formats import nibbles
 from latentserve.checkpoint.packing import Packing
 
 
-class UInt4(nibbles.FourBit):
+class UInt4(nibbles.FourBitInteger):
     stored = Packing("weight_packed", "I32", (1, 8))
     unread_names = ("weight_shape",)
     layouts = ("pack-quantized",)
