@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-LEFT, TOP, ROW, PANEL, SCALE = 124, 68, 24, 236, 116  # pixels; SCALE is the length of vLLM's speed
+LEFT, TOP, ROW, PANEL, SCALE = 124, 68, 24, 330, 150  # pixels; SCALE is the length of vLLM's speed
 
 
 def text(x: float, y: float, content: str, style: str = "") -> str:
