@@ -15,6 +15,7 @@ from latentserve.models.raw_config import RawConfig
 from latentserve.models.registry import read_architecture
 from latentserve.models.source import ModelSource
 from latentserve.ops.runtime.dispatch import use_kernels
+from latentserve.ops.sparse.reference import sparse_attention
 from latentserve.options import EngineOptions
 from latentserve.protocol.step import Capacity
 from tests.support.batches import make_batch
@@ -131,6 +132,27 @@ def test_snapshots_of_prefills_that_share_a_budget(checkpoint, poisoned_memory):
     results = generate(llm, prompts)
     assert [result.num_cached_tokens for result in results] == [PAGE, PAGE]
     checkpoint.assert_matches(results)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_tokens_that_are_grouped_see_one_run_of_each_list(checkpoint, kv_cache_dtype, monkeypatch):
+    """Only the Hopper kernel reads the groups, so on the CPU nothing else would show a wrong one."""
+    attend, grouped = sparse_attention.reference, set()
+
+    def checked(q, q_rope, sources, *args, groups=None, **rest):
+        for first, count in [] if groups is None else groups.tolist():
+            for _, selection in sources:
+                begins, lengths = selection.ranges[first : first + count].unbind(1)
+                ends = begins + lengths
+                assert (begins.diff() >= 0).all() and (ends.diff() >= 0).all() and (begins[1:] <= ends[:-1]).all()
+        if groups is not None:
+            assert [first + each for first, count in groups.tolist() for each in range(count)] == list(range(len(q)))
+            grouped.add(len(sources))
+        return attend(q, q_rope, sources, *args, **rest)
+
+    monkeypatch.setattr(sparse_attention, "reference", checked)
+    generate(checkpoint.llm(max_num_batched_tokens=70, kv_cache_dtype=kv_cache_dtype), random_prompts(1, 30, 19, 290))
+    assert grouped == {1, 2}
 
 
 def test_a_reused_slot_starts_empty(checkpoint):

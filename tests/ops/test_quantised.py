@@ -397,6 +397,18 @@ def test_compiles(capability):
     assert_compiles(products, capability, ["fp8", "int8", "int4", "fp4", "fp4-powers", "nvfp4", "uint4"], [8])
 
 
+def thin_experts(token_counts):
+    for name, width in [("fp8", 256), ("fp4-powers", 512), ("int4", 256), ("uint4", 512)]:
+        gate_up, down = (random_quantised(name, *shape, "meta") for shape in ((128 * width, 7168), (64 * 7168, width)))
+        for tokens in token_counts:
+            x, ids = torch.empty(tokens, 7168, dtype=torch.bfloat16), torch.empty(tokens, 2, dtype=torch.int32)
+            run_experts(x, ids, torch.empty(tokens, 2), Experts(gate_up, down))
+
+
+def test_the_largest_tiles_of_thin_experts_compile_for_hopper():
+    assert_compiles(thin_experts, 90, [8192])
+
+
 @pytest.mark.slow
 @every_card
 def test_every_tile_compiles(capability):

@@ -3,6 +3,7 @@ import torch
 
 from benchmarks import sparse_kernels
 from latentserve.ops.batch import Span
+from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.sparse.reference import Selection, sparse_attention, token_groups
 from latentserve.ops.sparse.widen import widen_pages
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
@@ -149,6 +150,9 @@ def published_shapes():
     sparse_kernels.scoring(512, 131072)()
     sparse_kernels.selecting(1, 131072)()
     sparse_kernels.attention(512, 32768, decode=False)()
+    q, lists = torch.empty(64, 16, 512, dtype=torch.bfloat16), torch.empty(64, 2, dtype=torch.int32)
+    sources = [(CacheRows(q[0]), Selection(lists.flatten(), lists))] * 2  # a rank of V4-Flash
+    sparse_attention(q, None, sources, 0.1, torch.empty(16), groups=lists)
 
 
 @every_card
