@@ -34,7 +34,7 @@ FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiproc
 LEAST_OCCUPANCY = 0.4
 MOST_SPLITS = 16  # unless that leaves seven multiprocessors in eight idle
 MERGED_COLUMNS = 128
-GROUPED_HEADS = (4, 8, 16, 32)  # several tokens' fill the Hopper kernel's 64
+GROUPED_HEADS = (4, 8, 16, 32)  # few enough for several tokens to fill the Hopper kernel's 64
 # A short prefill is a few waves of long programs, the last of them half empty. Splits of this many rows even that out.
 SPLIT_PREFILL_TOKENS, PREFILL_SPLITS, SPLIT_ROWS = 512, 4, 512
 
