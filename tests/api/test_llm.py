@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
 from tests.server.harness import ENVIRONMENT, HELLO, TINY, write_model
@@ -156,6 +157,8 @@ def test_structured_outputs(llm):
         ("", {}, "empty"),
         ({"prompt_token_ids": []}, {}, "empty"),
         ({"prompt_token_ids": [384]}, {}, "outside the vocabulary"),
+        ({"prompt_token_ids": [5, 2**70]}, {}, "outside the vocabulary"),
+        ({"prompt_token_ids": [torch.tensor(5)]}, {}, "integer token ids"),
         ({"prompt_token_ids": [1.0]}, {}, "integer"),
         ({"prompt_token_ids": [1] * 512}, {}, "maximum context length is 512"),
         ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),

@@ -3,7 +3,7 @@
 import itertools
 import random
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -136,7 +136,13 @@ class Frontend:
         ids = source.tolist() if hasattr(source, "tolist") else source
         if not isinstance(ids, list | tuple):
             raise RequestError(f"{name} must be a list of token ids, not {type(source).__name__}.", name)
-        return self._checked(ids, name).tolist()
+        if set(map(type, ids)) - {int}:
+            for token in ids:
+                if not is_integer(token):
+                    raise RequestError(f"{name} must hold integer token ids, not {token!r:.40}.", name)
+            ids = [int(token) for token in ids]
+        self._check_vocabulary(ids, name)
+        return list(ids)
 
     def choices(self, prompt: Prompt, params: SamplingParams, like: Choice | None = None) -> list[Choice]:
         """One for each of `params.n`. The output is cut where the context ends.
@@ -144,7 +150,7 @@ class Frontend:
         `like` is the first choice of an earlier prompt with the same `params`, whose biases and grammar are shared.
         """
         room = self._room_after(prompt)
-        self._checked(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
+        self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
         if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
             raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
         max_tokens = min(int(params.max_tokens or room), room, self.text.max_new_tokens or room)
@@ -200,23 +206,17 @@ class Frontend:
             raise ContextError(limit, length, what, output, field if length < limit else None)
         return limit - length
 
-    def _checked(self, ids: Sequence[Any], name: str) -> "array[int]":
+    def _check_vocabulary(self, ids: Collection[int], name: str) -> None:
         size = self.info.vocab_size
-        with suppress(TypeError, OverflowError):  # a long history's first token waits for this, so it stays in C
-            view = np.asarray(packed := array("I", ids))
-            maybe_booleans = (ids[place] for place in np.flatnonzero(view <= 1).tolist())
-            if view.max(initial=0) < size and all(map(is_integer, maybe_booleans)):
-                return packed
-        for token in ids:
-            if not is_integer(token):
-                raise RequestError(f"{name} must hold integer token ids, not {token!r:.40}.", name)
-            if not 0 <= token < size:
-                raise RequestError(f"Token id {token} in {name} is outside the vocabulary: use 0 to {size - 1}.", name)
-        return array("I", map(int, ids))
+        with suppress(OverflowError):  # a long history's first token waits for this, and `min` and `max` are slower
+            if np.asarray(array("I", ids)).max(initial=0) < size:
+                return
+        token = next(token for token in ids if not 0 <= token < size)
+        raise RequestError(f"Token id {token} in {name} is outside the vocabulary: use 0 to {size - 1}.", name)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         bias = {int(token): float(min(max(v, -_MAX_BIAS), _MAX_BIAS)) for token, v in (params.logit_bias or {}).items()}
-        self._checked(list(bias), "logit_bias")
+        self._check_vocabulary(bias, "logit_bias")
         own_stop_ids = self.token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
         all_stop_ids = {*own_stop_ids, *(() if params.ignore_eos else self._stop_ids)}
         if params.min_tokens and len(all_stop_ids) == self.info.vocab_size:
@@ -251,7 +251,7 @@ class Frontend:
         for name in ("structured_outputs", "bad_words", "thinking_token_budget"):
             if getattr(params, name) not in (None, []):
                 self.text.need_tokenizer(name)
-        self._checked(list(params.allowed_token_ids or ()), "allowed_token_ids")
+        self._check_vocabulary(params.allowed_token_ids or (), "allowed_token_ids")
         return restrictions(prompt, params, tokenizer)
 
     def _detokenizer(self, params: SamplingParams, keep_markers: bool) -> Detokenizer | None:
