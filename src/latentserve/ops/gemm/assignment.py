@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.ops.gemm.tiles import ANY, Table, pick
 from latentserve.ops.runtime.launch import launch
 from latentserve.ops.runtime.pdl import pdl_wait_and_launch
 
 UNSORTED_TOKENS = 16  # they fit the smallest tile, so a program finds its expert's among the ids, which saves a launch
+_SORTING: Table[tuple[int, int]] = [(64, (64, 2)), (512, (512, 16)), (ANY, (2048, 16))]  # by tokens: block, warps
 
 
 class Assignment(NamedTuple):
@@ -105,6 +107,6 @@ def assign(ids: Tensor, experts: int, slots: Tensor | None) -> Assignment:
     if tokens <= UNSORTED_TOKENS:
         return Assignment(experts, ids, None, None, slots)
     counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens, dtype=torch.int32)
-    block, warps = (64, 2) if tokens <= 64 else (512, 16) if tokens <= 512 else (2048, 16)
+    block, warps = pick(_SORTING, tokens)
     launch(_assign, (experts,), ids, counts, members, tokens, ids.shape[1], block, num_warps=warps, pdl=True)
     return Assignment(experts, ids, counts, members, slots)

@@ -199,7 +199,7 @@ def _launch(
     groups = out.shape[1] if out.dim() == 3 else 1
     matrices = groups if assignment is None else assignment.experts
     blocks, (token_blocks, repeats) = cdiv(outputs * (1 + gated), tile.n), _token_blocks(tokens, out, tile, assignment)
-    run = next(each for each in range(tile.run, 0, -1) if blocks % each == 0)
+    run = tile.run_among(blocks)
     launch(
         _matmul,
         (token_blocks * blocks // run, repeats, splits),

@@ -142,7 +142,7 @@ def short_rows(x: Tensor | QuantisedInput, weight: Weight, out: Tensor, tile: Ti
     x, x_scales = x if isinstance(x, QuantisedInput) else (x, None)
     tokens, choices, outputs = out.shape
     blocks = outputs // tile.n
-    run = next(each for each in range(tile.run, 0, -1) if blocks % each == 0)
+    run = tile.run_among(blocks)
     launch(
         _short_rows,
         (assignment.blocks(tokens, tile.m) * blocks // run,),

@@ -41,6 +41,10 @@ class Tile(NamedTuple):
     swap: bool = False  # make the weight the left operand, so that few tokens can still use wgmma
     run: int = 1  # at most how many tiles along N one program takes in turn: with a short K, one is too little work
 
+    def run_among(self, blocks: int) -> int:
+        """The longest run that divides this many tiles along N."""
+        return next(each for each in range(self.run, 0, -1) if blocks % each == 0)
+
 
 class VectorTiles(NamedTuple):
     wide: Table[VectorTile]  # by the weight's rows
