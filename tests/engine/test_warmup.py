@@ -4,21 +4,25 @@ import pytest
 import torch
 
 from benchmarks.shapes import shape, write_shape
+from latentserve.models.assembly import assemble
 from latentserve.models.source import ModelSource
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
-from latentserve.parallel.place import find_place
-from latentserve.runner.startup.warmup import without_repeats
+from latentserve.parallel.place import ALONE, Place, find_place
+from latentserve.runner.startup import warmup
+
+
+def build(name, place=ALONE, **overrides):
+    options = EngineOptions(write_shape(name, 8), load_format="dummy", hf_overrides=overrides)
+    return assemble(ModelSource(options), torch.device("meta"), torch.bfloat16, place).decoder
 
 
 def distinct_blocks(name, **overrides):
-    options = EngineOptions(write_shape(name, 8), load_format="dummy", hf_overrides=overrides)
-    decoder, _ = ModelSource(options).build(torch.device("meta"), torch.bfloat16)
+    decoder = build(name, **overrides)
     blocks = list(decoder.blocks)
-    with without_repeats(decoder):
-        names = [type(block).__name__ for block in decoder.blocks]
+    excerpt = decoder.excerpt(warmup.distinct_blocks(decoder, ALONE))
     assert decoder.blocks == blocks
-    return names
+    return [type(block).__name__ for block in excerpt.blocks]
 
 
 def test_one_block_of_each_kind_is_kept():
@@ -36,15 +40,15 @@ def test_a_layer_with_one_matrix_in_another_format_is_no_repeat():
     assert distinct_blocks("deepseek-v3", quantization_config=mixed).count("MLA") == 2
 
 
-@pytest.mark.parametrize(
-    ("sizes", "expected"),
-    [
-        ({}, False),
-        ({"data": 2}, False),
-        ({"tensor": 2}, True),
-        ({"pipeline": 2}, True),
-        ({"data": 2, "expert": True}, True),
-    ],
-)
-def test_only_ranks_that_share_a_model_must_warm_up_in_step(sizes, expected):
-    assert find_place(Layout(**sizes), 0).has_collectives == expected
+def test_a_stage_keeps_the_blocks_that_any_of_its_ranks_keeps():
+    decoder = build("kimi-linear-48b")
+    own = warmup.distinct_blocks(decoder, ALONE)
+    others = [[0, 0, 1, 9], [1, 0, 1, 11]]  # each with its stage first
+    assert warmup.distinct_blocks(decoder, Place(gather=lambda values: [values, *others])) == [*own, 9]
+
+
+@pytest.mark.parametrize("sizes", [{"tensor": 2}, {"tensor": 2, "data": 2, "expert": True}])
+def test_a_rank_keeps_as_few_blocks_as_a_whole_model(sizes):
+    place = find_place(Layout(**sizes), 1)
+    expected = warmup.distinct_blocks(build("deepseek-v4-flash"), ALONE)
+    assert warmup.distinct_blocks(build("deepseek-v4-flash", place), place) == expected

@@ -75,10 +75,10 @@ def both_launch_paths():
     driver.active.utils.load_binary = lambda *_: ("module", "function", 32, 0, 1024)
     driver.active.utils.unload_module = lambda _: None
     torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: 0, lambda _: 0
-    assert launch.DIRECT_LAUNCH, "compare `_launch_directly` with this release's `JITFunction.run`, then admit it"
+    assert launch.KNOWN_INTERNALS, "compare `_launch_directly` with this release's `JITFunction.run`, then admit it"
     for pdl in (False, True):
         resolve_policy(policy()._replace(pdl=pdl))
-        for launch.DIRECT_LAUNCH in (False, True):
+        for launch.KNOWN_INTERNALS in (False, True):
             Context().run(rms_norm.kernel, x, norm, out)  # an empty context diverts nothing
         public, direct = calls[-2:]
         assert public[:7] == direct[:7] and direct[:4] == (pdl, 3, 1, 1)

@@ -15,7 +15,7 @@ from latentserve.protocol.request import CoreRequest
 from latentserve.runner.startup import warmup
 from latentserve.runner.startup.start import _Startup
 from tests.server.harness import write_model
-from tests.speculation.test_graphs import pretend_to_capture
+from tests.speculation.test_graphs import excerpt_of, pretend_to_capture
 from tests.support.ranks import (
     DATA,
     EXPERT,
@@ -202,13 +202,13 @@ def test_ranks_stay_in_step_through_the_warm_up_and_in_graphs(kind, split, monke
     """On stand-ins for graphs, which keep the fixed sizes and the padding of real ones."""
     replayed = []
 
-    def capture(shapes, forward, device):
-        return pretend_to_capture(shapes, lambda *args: replayed.append(args[1].tokens) or forward(*args), device)
+    def capture(shapes, forward, *rest):
+        return pretend_to_capture(shapes, lambda *args: replayed.append(args[1].tokens) or forward(*args), *rest)
 
     def new_runner(startup, capacity, length):
         trial, runner = real(startup, capacity, 32), real(startup, capacity, length)
         warmup.warm_up(trial, warmup.heaviest(trial, 20))
-        runner.capture_graphs(runner.graph_shapes(4))
+        runner.capture_graphs(runner.graph_shapes(4), excerpt_of(runner, startup.place))
         for size in (32, 64):
             runner.piecewise_graphs[size] = SimpleNamespace(replay=partial(replay_piecewise, runner, size, replayed))
         startup.place.gather([])

@@ -20,7 +20,7 @@ from latentserve.options import EngineOptions
 from latentserve.parallel.place import ALONE
 from tests.models import test_deepseek_v4 as v4
 from tests.speculation.scripts import speculative
-from tests.speculation.test_graphs import pretend_to_capture
+from tests.speculation.test_graphs import excerpt_of, pretend_to_capture
 from tests.support import v41_files
 from tests.support.dspark import DSparkOracle
 from tests.support.ranks import DATA, EXPERT, PIPELINE, SMALL_ENGINE, TENSOR, ranks_as_threads
@@ -179,7 +179,7 @@ def test_graphs(model, scripts, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     llm = model.llm(speculative_config=speculative("dspark", BLOCK), async_scheduling=True, max_num_seqs=6)
     runner, forward = llm._core.executor._started.runner, Decoder.forward
-    runner.capture_graphs(runner.graph_shapes(100))
+    runner.capture_graphs(runner.graph_shapes(100), excerpt_of(runner))
 
     def forward_with_gaps(decoder, batch, cache):
         hidden = replace(batch, leave_gap=lambda work, rows: work(batch, *rows), positions=None, prefill_spans=None)

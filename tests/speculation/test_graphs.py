@@ -6,16 +6,24 @@ import pytest
 import torch
 
 from latentserve import SamplingParams
+from latentserve.parallel.place import ALONE
 from latentserve.runner.graphs import Graph
 from latentserve.runner.inputs import StepInputs
+from latentserve.runner.startup.warmup import distinct_blocks
 from tests.speculation.scripts import speculative
 from tests.support.checkpoints import random_prompts
 from tests.support.tiny import assert_same, run, tiny_llm
 
 
-def pretend_to_capture(shapes, forward, device):
+def excerpt_of(runner, place=ALONE):
+    return runner.decoder.excerpt(distinct_blocks(runner.decoder, place))
+
+
+def pretend_to_capture(shapes, forward, device, rehearse=None):
     def graph(shape):
         packed = torch.from_numpy(StepInputs([]).pack(shape))
+        if rehearse:
+            rehearse(packed, shape)
         hidden = forward(packed, shape).clone()
         return Graph(shape, packed, hidden, SimpleNamespace(replay=lambda: hidden.copy_(forward(packed, shape))))
 
@@ -39,6 +47,6 @@ def test_graphs_change_neither_output_nor_drafts(monkeypatch, scripts, kind, met
     run(llm, prompts, params)
     eager, scripts.first_logits = scripts.first_logits, {}
     runner = llm._core.executor._started.runner
-    runner.capture_graphs(runner.graph_shapes(16))
+    runner.capture_graphs(runner.graph_shapes(16), excerpt_of(runner))
     assert_same(run(llm, prompts, params), plain)
     torch.testing.assert_close(scripts.first_logits, eager, atol=1e-4, rtol=0)

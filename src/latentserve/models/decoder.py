@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from pathlib import Path
@@ -169,6 +170,12 @@ class Decoder:
             self.head = Weight(self.embedding, *self.embedding.shape)
         else:
             self.head = builder.loader.matrix([words.part(architecture.head_name, *shape, "rows")], quantisable=False)
+
+    def excerpt(self, indices: Sequence[int]) -> "Decoder":
+        """The same with only these blocks, for steps whose results do not matter."""
+        excerpt = copy(self)
+        excerpt.blocks = [self.blocks[index] for index in indices]
+        return excerpt
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._vocab_group.all_reduce(embed(token_ids, self.embedding, self._first_id))

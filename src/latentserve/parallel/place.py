@@ -45,11 +45,6 @@ class Place:
         """Whether this rank reads every tensor of the checkpoint, if only in part."""
         return self.stage.count == 1 and self.experts is None
 
-    @property
-    def has_collectives(self) -> bool:
-        """Whether a step talks to other ranks. It does not on one rank, nor on a replica that holds the whole model."""
-        return self.tensor.size > 1 or not self.is_whole
-
 
 ALONE = Place()  # every group is of one
 

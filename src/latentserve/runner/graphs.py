@@ -19,6 +19,8 @@ from latentserve.runner.inputs import SampleRows, Shape, StepInputs
 _MOST_TOKENS = 1024
 _FEWEST_BRANCHING = 3  # the GEMVs of fewer tokens overlap by PDL, which a branch would interrupt
 
+Forward = Callable[[Tensor, Shape], Tensor]  # from packed inputs to hidden states
+
 
 class Pieces:
     """A step's graph. It is in one piece, unless a layer has cut it with `Batch.on_host`."""
@@ -142,12 +144,15 @@ def recording() -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
     torch.cuda.synchronize()
 
 
-def capture(shapes: list[Shape], forward: Callable[[Tensor, Shape], Tensor], device: torch.device) -> list[Graph]:
+def capture(
+    shapes: list[Shape], forward: Forward, device: torch.device, rehearse: Forward | None = None
+) -> list[Graph]:
+    """`rehearse` is a quicker way to make the same calls to libraries."""
     graphs, branch = [], torch.cuda.Stream()
     with recording() as begin:
         for shape in reversed(shapes):
             packed, pieces = padding(shape, device), Pieces()
             with branching(branch) if shape.tokens >= _FEWEST_BRANCHING else nullcontext():
-                forward(packed, shape)
+                (rehearse or forward)(packed, shape)
                 graphs.append(Graph(shape, packed, pieces.capture(begin, partial(forward, packed, shape)), pieces))
     return graphs[::-1]

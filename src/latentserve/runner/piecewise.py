@@ -42,18 +42,23 @@ def padded_size(tokens: int) -> int:
     return next((size for size in SIZES if size >= tokens), tokens)
 
 
-def capture_piecewise(decoder: Decoder, cache: Cache, paddings: list[Batch]) -> dict[int, PiecewiseGraph]:
+def capture_piecewise(
+    decoder: Decoder, excerpt: Decoder, cache: Cache, paddings: list[Batch]
+) -> dict[int, PiecewiseGraph]:
     """A graph for each batch of padding, by its size."""
     if not all(block.piecewise for block in decoder.blocks):
         return {}
+    graphs = {}
     with recording() as begin:
-        return {len(each.token_ids): _capture(decoder, cache, each, begin) for each in reversed(paddings)}
+        for padded in reversed(paddings):
+            excerpt.forward(replace(padded, leave_gap=lambda work, rows: None), cache)
+            graphs[len(padded.token_ids)] = _capture(decoder, cache, padded, begin)
+    return graphs
 
 
 def _capture(
     decoder: Decoder, cache: Cache, padded: Batch, begin: Callable[[], torch.cuda.CUDAGraph]
 ) -> PiecewiseGraph:
-    decoder.forward(replace(padded, leave_gap=lambda work, rows: None), cache)
     pieces, gaps = [begin()], []
 
     def leave_gap(work: SpanWork, rows: tuple[Tensor, ...]) -> None:

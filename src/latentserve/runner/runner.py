@@ -85,22 +85,28 @@ class Runner:
         slots = self.capacity.slots
         return graph_shapes(min(max(slots, min(slots * (self.max_drafts + 1), MOST_VERIFIED)), token_budget), slots)
 
-    def capture_graphs(self, shapes: list[Shape]) -> None:
-        def forward(context: int, packed: Tensor, shape: Shape) -> Tensor:
-            return self.decoder.forward(self._batch(packed, shape, Outline(context)), self.cache)
+    def capture_graphs(self, shapes: list[Shape], excerpt: Decoder) -> None:
+        """`excerpt` has a block of each kind. It runs before each capture, as `recording` asks."""
+
+        def forward(decoder: Decoder, context: int, packed: Tensor, shape: Shape) -> Tensor:
+            return decoder.forward(self._batch(packed, shape, Outline(context)), self.cache)
+
+        def graphs(context: int) -> list[Graph]:
+            whole, rehearse = (partial(forward, decoder, context) for decoder in (self.decoder, excerpt))
+            return capture(shapes, whole, self.device, rehearse)
 
         with self._computing():
-            self.graphs = capture(shapes, partial(forward, self.max_length), self.device)
+            self.graphs = graphs(self.max_length)
             if 0 < self._dense_context < self.max_length:
-                self.dense_graphs = capture(shapes, partial(forward, self._dense_context), self.device)
+                self.dense_graphs = graphs(self._dense_context)
             if self.proposer:
                 self.proposer.capture_graphs(self.graphs, self.max_length)
 
-    def capture_piecewise_graphs(self, token_budget: int) -> None:
+    def capture_piecewise_graphs(self, token_budget: int, excerpt: Decoder) -> None:
         shapes = [Shape(size, 1) for size in SIZES if size <= token_budget]
         with self._computing():
             paddings = [self._batch(padding(shape, self.device), shape, Outline(1)) for shape in shapes]
-            self.piecewise_graphs = capture_piecewise(self.decoder, self.cache, paddings)
+            self.piecewise_graphs = capture_piecewise(self.decoder, excerpt, self.cache, paddings)
 
     def forward(self, plan: Plan) -> None:
         with self._computing():

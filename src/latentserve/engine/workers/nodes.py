@@ -17,11 +17,12 @@ import torch
 from latentserve.checkpoint.files import find_folder, hub_commit, pin_revisions, read_json
 from latentserve.engine.workers.channel import TICK_SECONDS, Channel
 from latentserve.engine.workers.rank import SILENCE_SECONDS, local_ranks, start_rank
-from latentserve.engine.workers.supervisor import Process, Worker, kill
+from latentserve.engine.workers.supervisor import Worker, kill
 from latentserve.errors import ConfigError, EngineError, LatentserveError
 from latentserve.options import EngineOptions
 from latentserve.parallel.layout import Layout
 from latentserve.protocol.messages import Hello, Notice
+from latentserve.subprocesses import Process
 from latentserve.version import __version__
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from latentserve.engine.interpreter import rare_collections
-from latentserve.engine.workers.supervisor import Process, spawn
+from latentserve.engine.workers.supervisor import spawn
 from latentserve.engine.workers.worker import Parent
 from latentserve.options import EngineOptions
+from latentserve.subprocesses import Process
 
 SILENCE_SECONDS = 20  # a rank that has sent nothing for this long is lost
 _LOOPBACK = "127.0.0.1"

@@ -5,14 +5,12 @@ import math
 import os
 import socket
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from msgspec import msgpack
@@ -20,22 +18,17 @@ from msgspec import msgpack
 from latentserve.engine.workers.channel import Channel
 from latentserve.errors import LatentserveError, RequestError
 from latentserve.protocol.messages import Call, Report
+from latentserve.subprocesses import Process, run_module
 
-Process = subprocess.Popen[bytes]
 _REAP_SECONDS = 5  # a process inside a hung GPU driver cannot die yet, and is not waited for
 
 
 def spawn(module: str, channel: socket.socket, arguments: dict[str, Any], **popen: Any) -> Process:
     """Runs `module` as a worker. This takes `channel`, the worker's end, away from the caller."""
-    environment, home = dict(popen.pop("env", os.environ)), Path(__file__).parents[3]
-    if home.name not in ("site-packages", "dist-packages"):  # a script may have found the package through sys.path
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
     with channel:
         arguments = arguments | {"parent": os.getpid(), "channel": channel.fileno()}
-        # -P keeps the current folder, which may be a checkpoint's, off the import path.
-        command = [sys.executable, "-P", "-m", module, json.dumps(arguments)]
         descriptors = [channel.fileno(), *popen.pop("pass_fds", ())]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=environment, **popen)
+        return run_module(module, json.dumps(arguments), pass_fds=descriptors, **popen)
 
 
 def kill(processes: Collection[Process]) -> None:

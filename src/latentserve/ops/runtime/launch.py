@@ -1,6 +1,5 @@
 """Launching kernels, and compiling them ahead of their first launch."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,11 +11,12 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.runtime import driver
 
+from latentserve.ops.runtime.compilers import WORKERS, Compilers
 from latentserve.ops.runtime.policy import INTERPRETED, policy
 
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
-# The releases whose private launch path is the one that `_launch_directly` takes. Others take the public one.
-DIRECT_LAUNCH = (3, 6) <= TRITON <= (3, 9)
+# The releases whose private parts `_launch_directly` and `Compilers` know. Others take the public paths.
+KNOWN_INTERNALS = (3, 6) <= TRITON <= (3, 9)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -45,9 +45,20 @@ class _ZeroedIntegers(TorchFunctionMode):
 class Launches:
     """The kernel variants that were asked for while launches were diverted."""
 
-    def __init__(self, load: bool) -> None:
-        self.load = load
+    def __init__(self, load: bool, compilers: Compilers | None) -> None:
+        self.load, self._compilers = load, compilers
         self.kernels: dict[int, Any] = {}
+
+    def start(self, kernel: Any, args: Sequence[Any], settings: dict[str, Any]) -> None:
+        if kernel.is_gluon():  # `try_hopper` must see a failure now. An empty context is outside `AsyncCompileMode`.
+            variant = Context().run(kernel.run, *args, grid=None, warmup=True, **settings)
+            if self.load:
+                _load(variant)
+        else:
+            if self._compilers and KNOWN_INTERNALS:
+                self._compilers.take_over(kernel)
+            variant = kernel.run(*args, grid=None, warmup=True, **settings)
+        self.kernels[id(variant)] = variant
 
     @contextmanager
     def diverted(self) -> Iterator[None]:
@@ -65,10 +76,10 @@ _variants: dict[tuple[Any, ...], Any] = {}
 
 
 @contextmanager
-def compiling(load: bool = True) -> Iterator[Launches]:
+def compiling(load: bool = True, compilers: Compilers | None = None) -> Iterator[Launches]:
     """Compile on all cores. When the block ends, every diverted launch is compiled and, with `load`, on the GPU."""
-    launches = Launches(load)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    launches = Launches(load, compilers)
+    with ThreadPoolExecutor(WORKERS) as pool:
         with triton.AsyncCompileMode(pool):
             yield launches
         launches.kernels = {id(kernel): kernel for kernel in map(_finished, launches.kernels.values())}
@@ -92,14 +103,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = False, **
     # Fused multiply-adds are the default until Triton 3.9, which warns that they will not stay so.
     settings["launch_pdl"], settings["enable_fp_fusion"] = pdl and policy().pdl, True
     if (launches := _diversion.get()) is not None:
-        if kernel.is_gluon():  # `try_hopper` must see a failure now. An empty context is outside `AsyncCompileMode`.
-            variant = Context().run(kernel.run, *args, grid=None, warmup=True, **settings)
-            if launches.load:
-                _load(variant)
-        else:
-            variant = kernel.run(*args, grid=None, warmup=True, **settings)
-        launches.kernels[id(variant)] = variant
-    elif DIRECT_LAUNCH:
+        launches.start(kernel, args, settings)
+    elif KNOWN_INTERNALS:
         _launch_directly(kernel, grid, args, settings)
     else:
         kernel[grid](*args, **settings)

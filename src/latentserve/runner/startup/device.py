@@ -1,6 +1,7 @@
 """Choosing the device and its kernels, and compiling them while the weights load."""
 
 from collections.abc import Callable
+from contextlib import closing
 from importlib.util import find_spec
 
 import torch
@@ -32,9 +33,10 @@ def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype, bo
 def fill_while_compiling(fill: Callable[[], None], warm_up: Callable[[], None], kernels: bool) -> None:
     if not kernels:
         return fill()
+    from latentserve.ops.runtime.compilers import Compilers
     from latentserve.ops.runtime.launch import compiling
 
-    with compiling() as launches:
+    with closing(Compilers()) as compilers, compiling(compilers=compilers) as launches:
         with launches.diverted():
             warm_up()
         return fill()

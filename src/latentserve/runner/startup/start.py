@@ -1,7 +1,6 @@
 """From options to a runner that is ready: loaded, compiled, measured and captured."""
 
 import logging
-from contextlib import nullcontext
 from dataclasses import astuple, dataclass
 from functools import partial
 
@@ -84,8 +83,9 @@ class _Startup:
             capacity = self._agree(add_host_tier(capacity, self.model.cache, host_bytes))
         runner = self._new_runner(capacity, memory.fit_length(self.max_length, capacity, self.options))
         if self.kernels and self.place.can_capture and not self.options.enforce_eager:
-            runner.capture_graphs(runner.graph_shapes(self.token_budget))
-            runner.capture_piecewise_graphs(self.token_budget)
+            excerpt = self.model.decoder.excerpt(self.distinct)
+            runner.capture_graphs(runner.graph_shapes(self.token_budget), excerpt)
+            runner.capture_piecewise_graphs(self.token_budget, excerpt)
         counters = self.model.builder.expert_counters
         for counter in counters.values():
             counter.zero_()
@@ -118,9 +118,10 @@ class _Startup:
         slots = self._capacity(self._usable(utilization=1)).slots
         trial = self._new_runner(Capacity(self.model.cache.page_size, 1, slots), self.max_length)
         warm_up = partial(warmup.warm_up, trial, warmup.every_variant(trial, self.token_budget))
-        # Ranks could disagree on which blocks are alike, and then on how many collectives there are.
-        with nullcontext() if self.place.has_collectives else warmup.without_repeats(trial.decoder):
-            fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
+        self.distinct = warmup.distinct_blocks(self.model.decoder, self.place)
+        trial.decoder = self.model.decoder.excerpt(self.distinct)
+        fill_while_compiling(partial(self.model.fill, self.options.seed), warm_up, self.kernels)
+        trial.decoder = self.model.decoder
         self.place.gather(())  # some ranks load for much longer than an all-reduce's kernel would wait for them
         torch.cuda.empty_cache()  # or what lives on could settle in a large block that loading has freed
         measured = _working_bytes(trial, self.token_budget)

@@ -1,7 +1,6 @@
 """Warm-up: dummy steps that between them reach every kernel variant, and the peak of memory."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import Tensor
@@ -12,6 +11,8 @@ from latentserve.layers.selection_shares import without_shares
 from latentserve.layers.sparse_attention import FEWEST_MASKED
 from latentserve.models.decoder import Decoder
 from latentserve.ops.sparse.reference import MOST_SELECTED
+from latentserve.parallel.group import Group
+from latentserve.parallel.place import Place
 from latentserve.protocol.request import Sampling
 from latentserve.protocol.step import DECODE_SPAN, MOST_VERIFIED, Admission, Plan, Work
 from latentserve.runner.runner import PROMPT_LOGITS_ROWS, Runner
@@ -31,15 +32,16 @@ def warm_up(runner: Runner, plans: Iterator[Plan]) -> None:
         runner.sample({})
 
 
-@contextmanager
-def without_repeats(decoder: Decoder) -> Iterator[None]:
-    """Leaves out the blocks that are built like an earlier one. They would only ask for the same kernels again."""
-    blocks = decoder.blocks
-    decoder.blocks = list({_signature(block): block for block in blocks}.values())
-    try:
-        yield
-    finally:
-        decoder.blocks = blocks
+def distinct_blocks(decoder: Decoder, place: Place) -> list[int]:
+    """The blocks that are not built like an earlier one. The others would only ask for the same kernels again.
+
+    Ranks could disagree on that, and then on how many collectives there are. So a stage keeps what any rank does.
+    """
+    firsts: dict[object, int] = {}
+    for index, block in enumerate(decoder.blocks):
+        firsts.setdefault(_signature(block), index)
+    by_rank = place.gather((place.stage.index, *firsts.values()))
+    return sorted({index for stage, *indices in by_rank if stage == place.stage.index for index in indices})
 
 
 def _signature(part: object) -> object:
@@ -48,6 +50,8 @@ def _signature(part: object) -> object:
         return part.shape, part.stride(), part.storage_offset(), part.dtype
     if isinstance(part, Part):  # less its name in the checkpoint
         return part[1:]
+    if isinstance(part, Group):
+        return part.rank, part.size
     if isinstance(part, PooledLayer):
         return part.pool
     if isinstance(part, list | tuple):
