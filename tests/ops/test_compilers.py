@@ -10,8 +10,9 @@ import psutil
 import pytest
 import torch
 
-from latentserve.ops.embedding.reference import embed
+from latentserve.ops.gemm.reference import linear
 from latentserve.ops.norm.reference import Norm, rms_norm
+from latentserve.ops.weight import Weight
 from tests.support.offline import assert_compiles
 
 pytest.importorskip("triton")
@@ -23,7 +24,9 @@ def launch_some(width):
     with use_kernels(), torch.device("meta"):
         x = torch.empty(4, width, dtype=torch.bfloat16)
         rms_norm(x, Norm(torch.empty(width), 1e-6))
-        embed(torch.empty(4, dtype=torch.int32), x)
+        linear(
+            x[:1], Weight(torch.empty(64, width, dtype=torch.bfloat16), 64, width)
+        )  # it takes a function to load with
 
 
 def start(width, compilers):
@@ -50,7 +53,7 @@ def cold_warm_and_broken(folder):
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{folder}/here"):
         expected, generated = start(256, None)
         assert generated == 2
-        assert any("griddepcontrol" in ptx for ptx in expected.values())  # which asks for the target
+        assert all("griddepcontrol" in ptx for ptx in expected.values())  # which asks for the target
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{folder}/there"):
         with closing(Compilers()) as compilers:
             assert start(256, compilers) == (expected, 0)
@@ -65,6 +68,18 @@ def cold_warm_and_broken(folder):
             compilers._kernels.clear()  # `start` has made them forget their compiler
             assert start(1024, compilers)[1] == 2
     launch_some(128)
+
+
+def hash_twice():
+    from latentserve.ops.quant.kernels import _quantise_input
+
+    first, _quantise_input.hash = _quantise_input.cache_key, None
+    assert _quantise_input.cache_key == first
+    launch_some(128)
+
+
+def test_a_kernels_key_does_not_depend_on_what_was_hashed_before():
+    assert_compiles(hash_twice, 90)
 
 
 def test_processes_compile_only_what_is_missing_and_may_die(tmp_path):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from latentserve.ops.runtime.launch import TRITON
+from latentserve.ops.runtime.policy import TRITON
 from latentserve.ops.weight import Quantised, Weight
 
 T = TypeVar("T")

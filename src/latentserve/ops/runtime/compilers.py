@@ -4,8 +4,10 @@ Only that cache, whose keys cover all of a kernel's source and settings, carries
 put there is compiled by the caller, who then also sees the error.
 """
 
+import io
 import logging
 import os
+import pickle
 import pkgutil
 import sys
 import threading
@@ -19,13 +21,31 @@ from typing import Any, NoReturn
 
 import triton
 from triton.compiler import ASTSource
-from triton.runtime import cache, driver
+from triton.runtime import JITFunction, cache, driver, jit
 
+from latentserve.ops.runtime.policy import TRITON
 from latentserve.subprocesses import Process, run_module
 
 log = logging.getLogger(__name__)
 
 WORKERS = min(os.cpu_count() or 1, 16)
+
+
+def _hash_callees_first() -> None:
+    """Or a kernel's key has the constants of only those callees that its process happens to have hashed before."""
+    update = jit.DependenciesFinder._update_hash
+    jit.DependenciesFinder._update_hash = lambda finder, callee: callee.cache_key and update(finder, callee)
+
+
+if TRITON < (3, 9):
+    _hash_callees_first()
+
+
+class _KernelsByName(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, JITFunction):
+            return pkgutil.resolve_name, (f"{obj.fn.__module__}:{obj.fn.__qualname__}",)
+        return NotImplemented
 
 
 class _NotCachedError(Exception):
@@ -66,18 +86,19 @@ class Compilers:
         with suppress(_NotCachedError):
             return triton.compile(only_cached, target, options, **more)
         try:
-            self._ask((f"{src.fn.fn.__module__}:{src.name}", src.signature, src.constants, src.attrs, target, options))
+            _KernelsByName(job := io.BytesIO()).dump((src, target, options))
+            self._ask(job.getvalue())
         except Exception as error:
             log.debug("No other process compiled %s: %r", src.name, error)
         return triton.compile(src, target, options, **more)
 
-    def _ask(self, job: tuple[Any, ...]) -> None:
+    def _ask(self, job: bytes) -> None:
         with self._lock:
             self._process = self._process or self._start()
         connection = self._idle.get()
         try:
-            connection.send(job)
-            connection.recv()
+            connection.send_bytes(job)
+            connection.recv_bytes()
         finally:
             self._idle.put(connection)
 
@@ -91,27 +112,25 @@ class Compilers:
         return process
 
 
-def _fill_cache(name: str, signature: Any, constants: Any, attrs: Any, target: Any, options: dict[str, Any]) -> None:
+def _fill_cache(src: ASTSource, target: Any, options: dict[str, Any]) -> None:
     driver.set_active(SimpleNamespace(get_current_target=lambda: target))  # kernels ask for it, and no GPU is opened
-    triton.compile(ASTSource(pkgutil.resolve_name(name), signature, constants, attrs), target, options)
+    triton.compile(src, target, options)
 
 
 def _serve(connection: Connection) -> NoReturn:
     try:
         while True:
-            job = connection.recv()
+            job = connection.recv_bytes()
             with suppress(Exception):
-                _fill_cache(*job)
-            connection.send(None)
+                _fill_cache(*pickle.loads(job))
+            connection.send_bytes(b"")
     finally:  # the caller has closed its end, or has died
         os._exit(0)
 
 
 def _main(descriptors: list[int]) -> NoReturn:
-    """Forks for each connection, after doing once the slow things that all would do."""
-    import torch  # noqa: F401 (every module of kernels does)
-
-    cache.triton_key()
+    """Forks for each connection."""
+    cache.triton_key()  # which hashes all of Triton, once for all forks
     forks = []
     while descriptors:
         connection = Connection(descriptors.pop())

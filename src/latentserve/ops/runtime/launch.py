@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 from triton.runtime import driver
 
 from latentserve.ops.runtime.compilers import WORKERS, Compilers
-from latentserve.ops.runtime.policy import INTERPRETED, policy
+from latentserve.ops.runtime.policy import INTERPRETED, TRITON, policy
 
-TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 # The releases whose private parts `_launch_directly` and `Compilers` know. Others take the public paths.
 KNOWN_INTERNALS = (3, 6) <= TRITON <= (3, 9)
 

@@ -17,6 +17,7 @@ from latentserve.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 INTERPRETED: bool = triton.knobs.runtime.interpret
 ON_GPU = tl.constexpr(not INTERPRETED)
 
