@@ -62,17 +62,23 @@ def _accumulate(
         # Past the end the last row is read again, and given no weight.
         row = tl.load(rows + tl.minimum(places, end - 1)).to(tl.int64)
         pointers = values + row[:, None] * (HEAD_DIM + ROPE_DIM)
-        keys = widen(tl.load(pointers + tl.arange(0, HEAD_DIM)), q.dtype)
+        # All loads come first: without a pipeline, each would otherwise wait for the MMA before it.
+        keys = tl.load(pointers + tl.arange(0, HEAD_DIM))
+        if ROPE_DIM:
+            rope = tl.load(pointers + HEAD_DIM + tl.arange(0, ROPE_DIM))
+        if scales is not None:
+            key_scales = tl.load(scales + row * PARTS)
+            rope_scales = tl.load(scales + row * PARTS + PARTS - 1)
+        keys = widen(keys, q.dtype)
         if scales is not None:
             keys = opaque(keys)  # see `mla.decode`
         logits = tl.dot(q, tl.trans(keys))
         if scales is not None:
-            key_scales = tl.load(scales + row * PARTS)
             logits *= key_scales
         if ROPE_DIM:
-            rope = tl.trans(widen(tl.load(pointers + HEAD_DIM + tl.arange(0, ROPE_DIM)), q.dtype))
+            rope = tl.trans(widen(rope, q.dtype))
             if scales is not None:
-                logits += tl.dot(q_rope, rope) * tl.load(scales + row * PARTS + 1)
+                logits += tl.dot(q_rope, rope) * rope_scales
             else:
                 logits = tl.dot(q_rope, rope, logits)
         logits = tl.where(places < end, logits * scale, float("-inf"))
