@@ -105,9 +105,10 @@ class Bench:
             tensor.copy_(original)
 
     def measure(self) -> None:
-        plan, vocab, bus = self.pool.plan, self.llm._core.info.vocab_size, self.bus_rate()
+        plan, vocab = self.pool.plan, self.llm._core.info.vocab_size
+        bus_rates = [self.bus_rate()]  # and again beside each figure: other users of the host can slow it for a while
         routed, kept = plan.shape.routed, plan.shape.routed - plan.away
-        report("split", host_gib=plan.host_bytes / 2**30, share_on_card=kept / routed, bus_gb_per_s=bus / 1e9)
+        report("split", host_gib=plan.host_bytes / 2**30, share_on_card=kept / routed)
         _, answer = self.generate([2], 8, seed=0, logprobs=0)
 
         seconds, _ = self.generate(torch.randint(vocab, (PROMPT_TOKENS,)).tolist(), 1)
@@ -121,7 +122,9 @@ class Bench:
         report("decode without misses", ms=1e3 * unhindered, hit_rate=hit_rate)
 
         def report_decode(what: str, seconds: float, missed: float, hit_rate: float, **more: float) -> None:
-            floor = missed / bus + unhindered
+            bus_rates.append(self.bus_rate())
+            floor = missed / max(bus_rates) + unhindered
+            more["bus_gb_per_s"] = max(bus_rates) / 1e9
             times = {"ms": 1e3 * seconds, "floor_ms": 1e3 * floor, "share_of_floor": floor / seconds}
             report(what, tokens_per_s=1 / seconds, **times, missed_mb=missed / 1e6, hit_rate=hit_rate, **more)
 
