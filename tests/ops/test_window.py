@@ -9,7 +9,7 @@ from latentserve.layers.rope import RopeConfig
 from latentserve.ops.batch import Batch
 from latentserve.ops.compress.entries import pool_entries, store_entries
 from latentserve.ops.compress.reference import Pooling, compress, select_all_entries, select_pooled_tokens
-from latentserve.ops.compress.window import prepare_heads, ring_history, rotate_back, select_ring_rows
+from latentserve.ops.compress.window import copy_to_ring, prepare_heads, ring_history, rotate_back, select_ring_rows
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mhc.reference import StreamMixer, read_streams, write_and_read_streams, write_streams
 from latentserve.ops.mla.reference import store_and_absorb
@@ -66,6 +66,15 @@ def test_prepare_heads_and_rotate_back(step, heads, width, head_norm, poisoned_m
     rotate_back.reference(q, batch.positions, ROPE)
     assert_close(got_q[..., -64:], q[..., -64:])
     assert_close(got_q, q)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1, torch.int32), (96, torch.float32), (512, DTYPE)])
+def test_copy_to_ring(width, dtype):
+    rows, ring = (100 * rand(9, width + 16)).to(dtype)[:, 16:], (100 * rand(3, 5, width)).to(dtype)
+    sources, targets = torch.tensor([[8, 0, 3, 3], [0, 14, 7, 5]], device=DEVICE)
+    copy_to_ring.kernel(rows, sources, got := ring.clone(), targets)
+    copy_to_ring.reference(rows, sources, ring, targets)
+    assert got.equal(ring) and ring[2, 4].equal(rows[0])
 
 
 @every_step

@@ -116,6 +116,12 @@ def prefill_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tu
     return CacheRows(torch.cat([ring.index_select(0, slots).flatten(0, 1), keys[decode_tokens:]])), selection
 
 
+@operation(kernel="latentserve.ops.compress.window_kernels:copy_to_ring")
+def copy_to_ring(rows: Tensor, sources: Tensor, ring: Tensor, targets: Tensor) -> None:
+    """`sources` and `targets` are int64. The targets count the rows of all slots, and differ."""
+    ring.flatten(0, 1).index_copy_(0, targets, rows.index_select(0, sources))
+
+
 def keep_last_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
     """Write as many as fit of each prefill span's last rows, out of [tokens, width], to the ring.
 
@@ -135,4 +141,4 @@ def keep_last_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
 
     if batch.prefill_spans:
         sources, targets = batch.once(("last rows", capacity), plan)
-        ring.flatten(0, 1).index_copy_(0, targets, rows.index_select(0, sources))
+        copy_to_ring(rows, sources, ring, targets)

@@ -124,6 +124,27 @@ def _select_ring_rows(
     tl.store(ranges + 2 * token + 1, count)
 
 
+@triton.jit
+def _copy_to_ring(
+    rows: tl.tensor,
+    stride: int,
+    sources: tl.tensor,
+    ring: tl.tensor,
+    targets: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    source, target = tl.load(sources + tl.program_id(0)), tl.load(targets + tl.program_id(0))
+    column = tl.arange(0, BLOCK)
+    tl.store(ring + target * WIDTH + column, tl.load(rows + source * stride + column, column < WIDTH), column < WIDTH)
+
+
+def copy_to_ring(rows: Tensor, sources: Tensor, ring: Tensor, targets: Tensor) -> None:
+    """One launch in place of PyTorch's two operations: a short prompt waits for the host."""
+    width = ring.shape[2]
+    launch(_copy_to_ring, (sources.shape[0],), rows, rows.stride(0), sources, ring, targets, width, power_of_two(width))
+
+
 def prepare_heads(
     q: Tensor, kv: Tensor, norm: Norm, rope: Rope, ring: Tensor, batch: Batch, head_norm: bool = True
 ) -> Tensor:
