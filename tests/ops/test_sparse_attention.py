@@ -88,9 +88,19 @@ def test_neighbouring_tokens_share_their_rows(heads, ratio, poisoned_memory):
     assert (out[-1] == 7).all()
 
 
+@pytest.mark.parametrize("dtype", [DTYPE, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("tokens", "usual_rows"), [(1, 128), (3, 128)] + [(1, 2048), (8, 2048), (4, 640)] * ON_GPU)
+def test_decode_takes_lists_of_other_lengths_than_the_usual(tokens, usual_rows, dtype, poisoned_memory):
+    for count in (usual_rows, 5, 2 * usual_rows + 1):
+        sources = [source([count, 0, 33, *[count - 1] * 5][:tokens], [WIDTH, ROTARY], dtype)]
+        arguments = rand(tokens, 16, WIDTH), rand(tokens, 16, ROTARY), sources, 0.1
+        got = sparse_attention.kernel(*arguments, decode=True, usual_rows=usual_rows)
+        assert_close(got, sparse_attention.reference(*arguments))
+
+
 def test_a_short_prefill_splits_long_lists(poisoned_memory):
     arguments = rand(3, 8, WIDTH), rand(3, 8, ROTARY), [source([300, 0, 70], [WIDTH, ROTARY])], 0.1
-    assert_close(sparse_attention.kernel(*arguments, most_rows=2048), sparse_attention.reference(*arguments))
+    assert_close(sparse_attention.kernel(*arguments, usual_rows=2048), sparse_attention.reference(*arguments))
 
 
 @on_every_card

@@ -221,6 +221,7 @@ class CompressedAttention(Block):
 
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch, out: Tensor) -> None:
         window, decodes, scale = self.config.window, batch.num_decode_tokens, q.shape[-1] ** -0.5
+        usual_rows = window + self.config.top_k * len(entries)
 
         def attend(tokens: slice, sources: list[Source], decode: bool) -> None:
             groups = None
@@ -229,7 +230,7 @@ class CompressedAttention(Block):
                     (token_groups, tokens.start, tokens.stop, self.heads),
                     lambda: token_groups(list(spans_within(batch.prefill_spans, tokens)), self.heads, q.device),
                 )
-            sparse_attention(q[tokens], None, sources, scale, self.sinks, decode=decode, out=out[tokens], groups=groups)
+            sparse_attention(q[tokens], None, sources, scale, self.sinks, decode, out[tokens], usual_rows, groups)
 
         if decodes:
             recent = CacheRows(ring.flatten(0, 1)), decode_windows(batch, window, ring.shape[1])

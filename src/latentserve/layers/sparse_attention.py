@@ -91,7 +91,7 @@ class SparseMLA(MLA):
 
         def attend(tokens: slice, source: Source, decode: bool) -> None:
             queries = q_latent[tokens], q[tokens, :, config.nope_dim :] if config.rope_dim else None
-            latent = sparse_attention(*queries, [source], config.scale, decode=decode, most_rows=self.top_k)
+            latent = sparse_attention(*queries, [source], config.scale, decode=decode, usual_rows=self.top_k)
             grouped_linear(latent, self.kv_up, skip=config.nope_dim, out=out[tokens])
 
         if decodes.stop:

@@ -165,7 +165,7 @@ def matmul(
         rows = out.shape[-1] * (1 + gated)
         # Whether to split is a compile-time setting, so it must hold up to the next power of two.
         programs = prod(_token_blocks(power_of_two(len(out)), out, tile, assignment)) * cdiv(rows, tile.n)
-        if (splits := count_splits(programs, cdiv(weight.columns, tile.k))) > 1:
+        if (splits := count_splits(programs, cdiv(weight.columns, tile.k), tile)) > 1:
             partials = out.new_empty(splits, *out.shape[:-1], rows, dtype=torch.float32)
             _launch(x, weight, partials[0], tile, splits, None, False, None, assignment)
             sum_splits(partials, out, residual, gated, limit)

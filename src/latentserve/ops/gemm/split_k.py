@@ -17,11 +17,12 @@ from latentserve.ops.runtime.policy import policy
 _MOST_SPLITS, _BLOCK = 16, 256
 
 
-def count_splits(programs: int, steps: int) -> int:
+def count_splits(programs: int, steps: int, tile: tiles.Tile) -> int:
     """For a GEMM whose programs would each take this many steps along the columns. No split is empty."""
     wanted = min(int(tiles.SPLIT_OCCUPANCY * policy().multiprocessors) // programs, _MOST_SPLITS)
     each = max(cdiv(steps, max(wanted, 1)), tiles.FEWEST_SPLIT_STEPS)
-    return cdiv(steps, each) if steps - each >= tiles.FEWEST_SAVED_STEPS else 1
+    fewest = tiles.pick(tiles.FEWEST_SAVED_STEPS, programs if tile.m <= 16 else 0)
+    return cdiv(steps, each) if steps - each >= fewest else 1
 
 
 @triton.jit

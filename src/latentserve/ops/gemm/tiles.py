@@ -20,7 +20,8 @@ MATVEC_TOKENS = 2  # up to here a GEMM is a stream of weights with no use for te
 OWN_TOKENS, OWN_FLOAT32_TOKENS, OWN_FP8_TOKENS = 16, 512, 512
 OWN_WEIGHT_ONLY_TOKENS = 256  # with more, a dense weight is dequantised once and not for every block of tokens
 # Split-K aims at this many programs for each multiprocessor. Its second kernel must save steps along K to pay.
-SPLIT_OCCUPANCY, FEWEST_SPLIT_STEPS, FEWEST_SAVED_STEPS = 2, 2, 6
+SPLIT_OCCUPANCY, FEWEST_SPLIT_STEPS = 2, 2
+FEWEST_SAVED_STEPS: Table[int] = [(48, 6), (ANY, 8)]  # by the programs without it, if their steps are brief
 FEW_ROWS = 4096  # a weight with no more cannot fill the GPU with large tiles
 
 
@@ -66,13 +67,13 @@ class MatrixTiles(NamedTuple):
 
 PLAIN_VECTORS = VectorTiles(
     wide=[(512, VectorTile(1, 8192, 16)), (ANY, VectorTile(8, 2048, 4))],
-    narrow=VectorTile(4, 512, 2),
+    narrow=VectorTile(8, 512, 1),
     expert_up=[(ANY, VectorTile(4, 2048, 4))],
     # Left to itself, Triton 3.9 loads all experts at once, into so many registers that few programs fit.
     expert_down=VectorTile(2, 2048, 4, prefetch=2, unroll=4 if TRITON >= (3, 9) else 16),
 )
 QUANTISED_VECTORS = VectorTiles(
-    wide=[(8192, VectorTile(4, 1024, 2)), (ANY, VectorTile(8, 2048, 4))],
+    wide=[(2048, VectorTile(2, 2048, 2)), (8192, VectorTile(4, 1024, 2)), (ANY, VectorTile(8, 2048, 4))],
     narrow=VectorTile(4, 512, 1),
     expert_up=[(512, VectorTile(2, 1024, 2)), (ANY, VectorTile(4, 512, 1))],
     expert_down=VectorTile(2, 2048, 2, prefetch=2),
@@ -80,11 +81,16 @@ QUANTISED_VECTORS = VectorTiles(
 
 _16_TOKENS, _32_TOKENS = (16, Tile(16, 64, 256, 4, 4, True)), (32, Tile(32, 64, 256, 4, 4, True))
 PLAIN = MatrixTiles(
-    dense_few_rows=[(256, _16_TOKENS[1]), (ANY, Tile(64, 64, 64, 4, 4))],
-    dense=[(16, Tile(16, 64, 128, 4, 4)), (64, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 256, 64, 8, 3))],
+    dense_few_rows=[
+        _16_TOKENS,
+        (32, Tile(32, 64, 128, 4, 5, True)),
+        (256, Tile(64, 64, 128, 4, 3)),
+        (ANY, Tile(64, 64, 64, 4, 4)),
+    ],
+    dense=[(16, Tile(16, 64, 128, 4, 5, True)), (64, Tile(64, 64, 128, 4, 4)), (ANY, Tile(128, 256, 64, 8, 3))],
     expert_up=[(8, Tile(16, 64, 128, 4, 5, True)), (64, Tile(64, 128, 64, 4, 4)), (ANY, Tile(128, 256, 64, 8, 4))],
     expert_down=[
-        (ANY, [(8, Tile(16, 64, 64, 4, 5, True)), (64, Tile(64, 128, 64, 4, 3)), (ANY, Tile(128, 256, 64, 8, 3))])
+        (ANY, [(8, Tile(16, 64, 128, 4, 5, True)), (64, Tile(64, 128, 64, 4, 3)), (ANY, Tile(128, 256, 64, 8, 3))])
     ],
     short_rows=[_NEVER],
 )
@@ -99,9 +105,9 @@ _FLOAT8_RESIDENT: Table[Tile | None] = [
     (ANY, Tile(128, 64, 128, 8, 3, run=56)),
 ]
 FLOAT8 = MatrixTiles(
-    dense_few_rows=[(16, Tile(16, 64, 256, 4, 5, True)), (64, _32_TOKENS[1]), (512, Tile(64, 64, 256, 4, 4)), _LARGE],
+    dense_few_rows=[(16, Tile(16, 64, 512, 4, 3, True)), (64, _32_TOKENS[1]), (512, Tile(64, 64, 256, 4, 4)), _LARGE],
     dense=[(16, Tile(16, 64, 512, 4, 4, swap=True)), _32_TOKENS, (128, Tile(64, 64, 256, 4, 4)), _LARGE],
-    expert_up=[_FEW_TOKENS, (ANY, Tile(64, 256, 128, 8, 4))],
+    expert_up=[(2, Tile(16, 128, 256, 4, 3, swap=True)), _FEW_TOKENS, (ANY, Tile(64, 256, 128, 8, 4))],
     expert_down=[
         (256, [(12, Tile(16, 128, 256, 4, 3, swap=True, run=4)), (ANY, Tile(64, 128, 256, 4, 2, run=14))]),
         (ANY, [_FEW_TOKENS, (ANY, Tile(64, 128, 128, 4, 3))]),
@@ -153,7 +159,7 @@ _RESIDENT_512: Table[Tile | None] = [
 WEIGHT_ONLY = MatrixTiles(
     dense_few_rows=[_16_TOKENS, (128, _32_TOKENS[1]), (512, _MIDDLE), (ANY, _LONG)],
     dense=[_16_TOKENS, _32_TOKENS, (128, _MIDDLE), (ANY, _LONG)],
-    expert_up=_LONG_ROWS,
+    expert_up=[(0.4, _swapped(16, 64, 256, 4, 5)), *_LONG_ROWS[1:]],
     expert_down=[(256, _ROWS_OF_256), (512, _ROWS_OF_512), (ANY, _LONG_ROWS)],
     short_rows=[(256, _RESIDENT_256), (512, _RESIDENT_512), _NEVER],
 )
@@ -166,7 +172,7 @@ _FLOAT4_LONG_ROWS = [
     (ANY, _swapped(128, 64, 256, 4, 3)),
 ]
 _FLOAT4_SHORT_ROWS = [
-    (0.1, _swapped(16, 64, 256, 4, 3)),
+    (0.2, _swapped(16, 64, 256, 4, 3)),
     (12, _swapped(16, 128, 128, 4, 4)),
     (24, _swapped(32, 128, 128, 4, 4)),
     (ANY, _swapped(64, 128, 128, 4, 3, run=2)),
@@ -182,7 +188,7 @@ _FLOAT4_RESIDENT: Table[Tile | None] = [
 FLOAT4 = MatrixTiles(
     dense_few_rows=_FLOAT4_LONG_ROWS,
     dense=_FLOAT4_LONG_ROWS,
-    expert_up=_FLOAT4_LONG_ROWS,
+    expert_up=[(1, _swapped(16, 64, 512, 4, 3)), *_FLOAT4_LONG_ROWS],
     expert_down=[(512, _FLOAT4_SHORT_ROWS), (ANY, _FLOAT4_LONG_ROWS)],
     short_rows=[(512, _FLOAT4_RESIDENT), _NEVER],
 )

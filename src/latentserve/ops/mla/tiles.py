@@ -34,8 +34,8 @@ DECODE_EIGHT_BIT: Table[AttentionTile] = [
     (ANY, AttentionTile(64, 64, 8, 2)),
 ]
 MERGE: Table[MergeTile] = [  # by the number of tokens
-    (2, MergeTile(128, 64, 4, eager=True)),
-    (32, MergeTile(32, 128, 2)),
+    (2, MergeTile(128, 16, 1, eager=True)),
+    (32, MergeTile(16, 128, 1, eager=True)),
     (ANY, MergeTile(4, 512, 2)),
 ]
 PREFILL = AttentionTile(64, 32, 4, 2)

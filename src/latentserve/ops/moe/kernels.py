@@ -180,6 +180,9 @@ def _inner(x: Tensor, choices: int, experts: Experts, assignment: Assignment, lo
     return quantise_grouped(inner, down) if quantises_input(down) else inner
 
 
+COMBINE_WARPS: tiles.Table[int] = [(64, 16), (tiles.ANY, 4)]  # by the number of tokens
+
+
 @triton.jit
 def _combine(
     parts: tl.tensor,
@@ -209,5 +212,7 @@ def combine(parts: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None
     """out = residual + the weighted sum of parts, [tokens, choices, hidden]."""
     tokens, choices, hidden = parts.shape
     arguments = parts, ids, weights, residual, 0 if residual is None else residual.stride(0), out, choices, hidden
-    launch(_combine, (tokens, cdiv(hidden, 1024)), *arguments, 1024, pdl=True)
+    launch(
+        _combine, (tokens, cdiv(hidden, 1024)), *arguments, 1024, pdl=True, num_warps=tiles.pick(COMBINE_WARPS, tokens)
+    )
     return out

@@ -33,7 +33,8 @@ FEW_HEADS = 256  # of all tokens together: narrow tiles then give more multiproc
 # With fewer programs than this share of the multiprocessors, split-KV is faster than the Hopper kernel.
 LEAST_OCCUPANCY = 0.4
 MOST_SPLITS = 16  # unless that leaves seven multiprocessors in eight idle
-MERGED_COLUMNS = 128
+MERGED_VALUES = 2048  # by one warp: a sum across warps would take longer than their loads
+SINGLE_TILES = (32, 64)  # rows. Splits of one tile are quickest, while each has a multiprocessor to itself.
 GROUPED_HEADS = (4, 8, 16, 32)  # few enough for several tokens to fill the Hopper kernel's 64
 # A short prefill is a few waves of long programs, the last of them half empty. Splits of this many rows even that out.
 SPLIT_PREFILL_TOKENS, PREFILL_SPLITS, SPLIT_ROWS = 512, 4, 512
@@ -184,7 +185,7 @@ def sparse_attention(
     sinks: Tensor | None = None,
     decode: bool = False,
     out: Tensor | None = None,
-    most_rows: int = 0,
+    usual_rows: int = 0,
     groups: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, head_dim = q.shape
@@ -202,8 +203,8 @@ def sparse_attention(
         kernel = "latentserve.ops.sparse.attention_hopper:attend_in_groups"
         if try_hopper(kernel, (heads, len(sources), sinks is None, q.dtype), q, sources, groups, scale, sinks, out):
             return out
-    tiles, splits = _plan(size, heads, eight_bit)
-    if not decode and most_rows >= PREFILL_SPLITS * SPLIT_ROWS and tokens <= SPLIT_PREFILL_TOKENS:
+    tiles, splits = _plan(size, heads, eight_bit, usual_rows)
+    if not decode and usual_rows >= PREFILL_SPLITS * SPLIT_ROWS and tokens <= SPLIT_PREFILL_TOKENS:
         splits = PREFILL_SPLITS
     parts, lse = out, None
     if splits > 1:
@@ -221,13 +222,13 @@ def sparse_attention(
         num_stages=tiles.stages,
     )
     if splits > 1:
-        columns = min(head_dim, MERGED_COLUMNS * MOST_SPLITS // splits)
+        columns = min(head_dim, MERGED_VALUES // splits)
         grid = tokens * heads, head_dim // columns
-        launch(_merge_sparse_splits, grid, parts, lse, out, head_dim, splits, columns, pdl=True)
+        launch(_merge_sparse_splits, grid, parts, lse, out, head_dim, splits, columns, pdl=True, num_warps=1)
     return out
 
 
-def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, int]:
+def _plan(decode_size: int | None, heads: int, eight_bit: bool, usual_rows: int) -> tuple[Tiles, int]:
     """The tiles, and into how many splits a token's rows are cut so that every multiprocessor has work."""
     # Without wgmma, which reads shared memory, widened rows must fit the registers.
     if policy().shared_memory < 160 << 10 or (eight_bit and not policy().wgmma):
@@ -239,6 +240,9 @@ def _plan(decode_size: int | None, heads: int, eight_bit: bool) -> tuple[Tiles, 
     if decode_size is None:
         return tiles, 1
     room = policy().multiprocessors // (decode_size * cdiv(heads, tiles.heads))
+    for rows in SINGLE_TILES if tiles == NARROW_DECODE and usual_rows else ():
+        if (splits := power_of_two(cdiv(usual_rows, rows))) <= room:
+            return tiles._replace(rows=rows, stages=1), splits
     splits = min(power_of_two(room // 2 + 1), max(power_of_two(room // 8 + 1), MOST_SPLITS))
     # So many splits have one tile each as a rule, and a pipeline would only delay it.
     return tiles._replace(stages=1) if splits > MOST_SPLITS else tiles, splits

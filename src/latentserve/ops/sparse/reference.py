@@ -44,16 +44,17 @@ def sparse_attention(
     sinks: Tensor | None = None,
     decode: bool = False,
     out: Tensor | None = None,
-    most_rows: int = 0,
+    usual_rows: int = 0,
     groups: Tensor | None = None,
 ) -> Tensor:
     """One softmax over the rows of one or two sources: [tokens, heads, head_dim], and zeros for a token without rows.
 
     A row is `head_dim` values, the key for q, [tokens, heads, head_dim], and the value; then the key for
     q_rope, [tokens, heads, rope_dim]. `sinks`, [heads] float32, are logits that only enlarge the denominator.
-    With `decode` the tokens may be few, so the kernel uses split-KV. So it does for a short prefill, if `most_rows`
-    says that the tokens' lists are long. Give `token_groups` if, within a span, each source has one list in which the
-    ranges' beginnings and ends only move forward: neighbouring tokens may then share their reads.
+    With `decode` the tokens may be few, so the kernel uses split-KV. So it does for a short prefill with long lists.
+    `usual_rows` is the length to plan for, the same in every step; lists may have any.
+    Give `token_groups` if, within a span, each source has one list in which the ranges' beginnings and ends only move
+    forward: neighbouring tokens may then share their reads.
     """
     parts = [q] if q_rope is None else [q, q_rope]
     widths, queries = [part.shape[-1] for part in parts], torch.cat(parts, -1).float()

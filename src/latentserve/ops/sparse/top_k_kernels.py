@@ -24,6 +24,7 @@ CHUNK = tl.constexpr(4096)  # 4 ** LEVELS: the scores under one maximum of the h
 LEAST_KEPT = 256
 # By the number of tokens. Many are faster with small programs, of which several share a multiprocessor.
 VALUES_PER_THREAD: Table[int] = [(128, 16), (ANY, 64)]
+MOST_WARPS = 8  # each step of the search is a sum across them
 # One program for a token leaves most of the GPU idle. With a small k it is still quicker than more launches.
 RADIX_TOKENS, RADIX_LEAST_K = 4, 1024
 GUESSES = tl.constexpr(16)  # the search's steps by interpolation; bisection then ends any search in 32 more
@@ -190,5 +191,5 @@ def top_k(scores: Tensor, batch: Batch, tokens: slice, ratio: int, k: int, out: 
         *(*levels, maxima.new_empty(count, kept), batch.page_table, batch.page_table.stride(0), *out),
         *(batch.page_size // ratio, k, ratio, kept),
         pdl=True,
-        num_warps=min(max(4 * kept // (32 * pick(VALUES_PER_THREAD, count)), 1), 16),
+        num_warps=min(max(4 * kept // (32 * pick(VALUES_PER_THREAD, count)), 1), MOST_WARPS),
     )
