@@ -192,7 +192,7 @@ def test_split_k_in_every_format(name, monkeypatch):
     from latentserve.ops.gemm import matmul
 
     monkeypatch.setattr(matmul, "sum_splits", summed := mock.Mock(wraps=matmul.sum_splits))
-    x, weight = padded(rand(5, 2880)), weight_of(name, 64, 2880)
+    x, weight = padded(rand(5, 4160)), weight_of(name, 64, 4160)
     want = gated_linear.reference(as_multiplied(x, weight, 5), weight, limit=2.0)
     assert_close(gated_linear.kernel(x, weight, limit=2.0), want, BORDERS)
     assert summed.called
