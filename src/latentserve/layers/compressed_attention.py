@@ -230,7 +230,9 @@ class CompressedAttention(Block):
                     (token_groups, tokens.start, tokens.stop, self.heads),
                     lambda: token_groups(list(spans_within(batch.prefill_spans, tokens)), self.heads, q.device),
                 )
-            sparse_attention(q[tokens], None, sources, scale, self.sinks, decode, out[tokens], usual_rows, groups)
+            sparse_attention(
+                q[tokens], None, sources, scale, self.sinks, decode, out[tokens], usual_rows, groups=groups
+            )
 
         if decodes:
             recent = CacheRows(ring.flatten(0, 1)), decode_windows(batch, window, ring.shape[1])
