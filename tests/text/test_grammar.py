@@ -63,7 +63,10 @@ def allowed(matcher, size):
 
 
 def walk(prompt, family, as_tokens, rng):
-    """Samples allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place."""
+    """Samples allowed tokens until the stop id. Half the time it tries to write a marker, in or out of place.
+
+    Returns the message, and how many openers were spelled in ordinary tokens where only K3's own tokens are markup.
+    """
     grammars, tokenizer = compiler(family, as_tokens)
     matcher, form = grammars.compile(prompt.constraint.encode()), prompt.shape.tool_format
     phrases = [
@@ -75,6 +78,7 @@ def walk(prompt, family, as_tokens, rng):
     ]
     phrases = [phrase for phrase in phrases if phrase] + ['"', "]", "}", "null", "2", "\n\n", "<|im_end|>"]
     detokenizer, parser, wish = Detokenizer(tokenizer, keep_markers=True), prompt.new_parser(), []
+    elements, spelled = prompt.shape.element_ids, ""
     for _ in range(20_000):
         options = allowed(matcher, tokenizer.size + SPARE_IDS)
         assert options and options[-1] < tokenizer.size and matcher.error is None, parser.message()
@@ -88,8 +92,9 @@ def walk(prompt, family, as_tokens, rng):
         if token == tokenizer.eos_id:
             parser.push(detokenizer.finish())
             parser.finish()
-            return parser.message()
-        parser.push(detokenizer.push(token), token)
+            return parser.message(), spelled.count(form.opener)
+        parser.push(text := detokenizer.push(token), token)
+        spelled += text if elements and token not in elements else "\0"
     raise AssertionError(f"the walk did not end: {parser.message()}")
 
 
@@ -99,13 +104,13 @@ def check_walks(family, as_tokens, count, **request):
         prepare(family, None, as_tokens, tools=TOOLS, chat_template_kwargs={"thinking": thinks}, **request)
         for thinks in (False, True)
     ]
-    messages = [walk(prompts[index % 2], family, as_tokens, rng) for index in range(count)]
-    for message in messages:
-        assert prompts[0].shape.tool_format.opener not in message.content or "structured_outputs" in request
+    walks = [walk(prompts[index % 2], family, as_tokens, rng) for index in range(count)]
+    for message, spelled in walks:
+        assert message.content.count(prompts[0].shape.tool_format.opener) <= spelled or "structured_outputs" in request
         for made in message.calls:
             assert made.name in VALIDATORS or "tool_choice" not in request
             VALIDATORS.get(made.name, ANY_OBJECT).validate(json.loads(made.arguments))
-    return messages
+    return [message for message, _ in walks]
 
 
 @EVERY_VOCABULARY
@@ -190,7 +195,7 @@ def test_a_generous_length_limit_does_not_exhaust_the_lexer(family, as_tokens):
 )
 def test_a_constraint_applies_after_the_reasoning(params, pattern, as_tokens):
     prompt, rng = prepare("glm", None, as_tokens, structured_outputs=params), random.Random(1)
-    messages = [walk(prompt, "glm", as_tokens, rng) for _ in range(4)]
+    messages = [walk(prompt, "glm", as_tokens, rng)[0] for _ in range(4)]
     assert any(message.reasoning for message in messages)
     assert all(re.fullmatch(pattern, message.content, re.DOTALL) for message in messages)
 
