@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from latentserve.ops.kv.units import Units, move_units
+from latentserve.ops.kv.units import Units, copy_unit, move_units
 from latentserve.ops.sampling.acceptance import Frontier, accept, resume
 from tests.support.kernels import DEVICE
 from tests.support.offline import assert_compiles, every_card
@@ -52,12 +52,24 @@ def test_move_units(version, widths):
     assert torch.equal(torch.cat(tensors, 1), before[[4, 1, 2, 1, 4]])
 
 
+@both
+@pytest.mark.parametrize("widths", [(8, 300000, 64), (4, 36), (3, 10)])
+def test_copy_unit(version, widths):
+    tensors = [torch.randint(256, (5, width), dtype=torch.uint8, device=DEVICE) for width in widths]
+    before, units = torch.cat(tensors, 1), Units.of(tensors)
+    for source, target in [(1, 4), (0, 1), (2, 2)]:
+        getattr(copy_unit, version)(units, source, target)
+    assert torch.equal(torch.cat(tensors, 1), before[[0, 0, 2, 3, 1]])
+
+
 @pytest.mark.gpu
-def test_move_units_past_two_gibibytes():
+def test_units_past_two_gibibytes():
     tensor = torch.empty(2**11 + 2, 2**20 + 1, dtype=torch.uint8, device=DEVICE)
     rows = torch.randint(256, (1, 2**20 + 1), dtype=torch.uint8, device=DEVICE)
     move_units.kernel(Units.of([tensor]), ints([2**11 + 1]), rows, False)
     assert torch.equal(tensor[-1:], rows)
+    copy_unit.kernel(Units.of([tensor]), 2**11 + 1, 2**11)
+    assert torch.equal(tensor[-2], rows[0])
 
 
 def launch_all():
@@ -67,6 +79,7 @@ def launch_all():
     rows = torch.empty(4, 64, dtype=torch.uint8)
     for pack in (False, True):
         move_units(Units.of([rows]), column, rows, pack)
+    copy_unit(Units.of([rows]), 0, 1)
 
 
 @every_card

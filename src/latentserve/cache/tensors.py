@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.cache.storage import CacheLayout, Paged, Storage
+from latentserve.ops.kv.units import Units, copy_unit
 from latentserve.protocol.step import Capacity
 
 
@@ -25,11 +26,13 @@ class Cache:
             if tensor.numel():
                 (self.paged if paged else self.slotted).append(tensor.view(units, -1).view(torch.uint8))
             self._tensors[storage] = tensor.flatten(0, 1) if paged else tensor
+        self._slots = Units.of(self.slotted) if self.slotted else None
 
     def __getitem__(self, storage: Storage) -> Tensor:
         return self._tensors[storage]
 
     def copy_slots(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copy (source, target) pairs of slots or snapshots, in order."""
-        for source, target in pairs if self.slotted else ():
-            torch._foreach_copy_([each[target] for each in self.slotted], [each[source] for each in self.slotted])
+        if self._slots:
+            for source, target in pairs:
+                copy_unit(self._slots, source, target)

@@ -56,6 +56,23 @@ def store_parts(
     tl.store(values + row * ROW_WIDTH + column + columns, x, real & (columns < WIDTH))
 
 
+@triton.jit(do_not_specialize=["source", "target"])
+def _copy_unit(table: tl.tensor, words: tl.tensor, source: int, target: int, BLOCK: tl.constexpr) -> None:
+    """`words` only gives the type."""
+    entry = table + 3 * tl.program_id(0)
+    tensor, width = tl.load(entry).to(tl.pointer_type(words.dtype.element_ty)), tl.load(entry + 1)
+    for start in range(tl.program_id(1) * BLOCK, width.to(tl.int32), tl.num_programs(1) * BLOCK):
+        offsets = start + tl.arange(0, BLOCK)
+        inside = offsets < width
+        tl.store(tensor + target * width + offsets, tl.load(tensor + source * width + offsets, inside), inside)
+
+
+def copy_unit(units: Units, source: int, target: int) -> None:
+    """One launch: a turn's first token would wait for the host to slice each tensor."""
+    words = units.tensors[0].view(units.word)
+    launch(_copy_unit, (len(units.tensors), 16), units.table, words, source, target, BLOCK=2048)
+
+
 @triton.jit
 def _move_units(
     table: tl.tensor, ids: tl.tensor, rows: tl.tensor, row_stride: int, PACK: tl.constexpr, BLOCK: tl.constexpr

@@ -1,4 +1,4 @@
-"""Packing pages or slots, each spread over many tensors, into rows of bytes."""
+"""Copying pages or slots, each spread over many tensors, and packing them into rows of bytes."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,6 +21,12 @@ class Units(NamedTuple):
         widths = [tensor.shape[1] // word.itemsize for tensor in tensors]
         columns = [tensor.data_ptr() for tensor in tensors], widths, [0, *accumulate(widths[:-1])]
         return cls(tensors, word, torch.tensor(columns, device=tensors[0].device).T.contiguous())
+
+
+@operation(kernel="latentserve.ops.kv.kernels:copy_unit")
+def copy_unit(units: Units, source: int, target: int) -> None:
+    for tensor in units.tensors:
+        tensor[target] = tensor[source]
 
 
 @operation(kernel="latentserve.ops.kv.kernels:move_units")

@@ -14,7 +14,7 @@ from latentserve.ops.sparse.reference import MOST_SELECTED
 from latentserve.parallel.group import Group
 from latentserve.parallel.place import Place
 from latentserve.protocol.request import Sampling
-from latentserve.protocol.step import DECODE_SPAN, MOST_VERIFIED, Admission, Plan, Work
+from latentserve.protocol.step import DECODE_SPAN, MOST_VERIFIED, Admission, CacheOrders, Plan, Work
 from latentserve.runner.runner import PROMPT_LOGITS_ROWS, Runner
 
 _EVERY_STAGE = Sampling(
@@ -65,7 +65,8 @@ def every_variant(runner: Runner, token_budget: int) -> Iterator[Plan]:
     """A kernel's compile-time settings may change only where a step's token count passes a power of two."""
     slots, length = runner.capacity.slots, runner.max_length
     token_budget = min(token_budget, slots * length)
-    yield Plan([Work(0, 0, [0], True)], [Admission(slot, Sampling(), 1, []) for slot in range(slots)])
+    admissions = [Admission(slot, Sampling(), 1, []) for slot in range(slots)]
+    yield Plan([Work(0, 0, [0], True)], admissions, CacheOrders(restores=[(0, 0)]))
     for size in sorted({min(2**power, token_budget) for power in range(token_budget.bit_length() + 1)}):
         for span in {-(-size // slots), min(size, DECODE_SPAN), min(size, length)}:
             for cached in (False, True):
