@@ -10,7 +10,7 @@ from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.mla.reference import mla_decode, mla_prefill, store_and_absorb
 from latentserve.ops.norm.reference import Norm
 from latentserve.ops.sparse.reference import Selection, sparse_attention
-from latentserve.ops.sparse.widen import widen_pages
+from latentserve.ops.sparse.widen import Pages, widen_pages
 from latentserve.ops.weight import Weight
 from tests.support.batches import make_batch
 from tests.support.offline import all_cards, assert_compiles, every_card, warm_up_model
@@ -47,7 +47,7 @@ def other_attention():
     mla_decode(q_latent, q[:5, :, nope:], rows(576, 2, torch.bfloat16), batch, 0.1)
     selection = Selection(empty(64).int(), empty(4, 2).int())
     source = rows(576, 2, torch.float8_e4m3fn), selection
-    widen_pages(source, empty(3).int(), 64, [512, 64], torch.bfloat16)
+    widen_pages(source, Pages(empty(3).int(), empty(9).int()), 64, [512, 64], torch.bfloat16)
     for tokens, heads in [(4, 16), (4, 128), (64, 128)]:
         sparse_attention(empty(tokens, heads, 512), empty(tokens, heads, 64), [source], 0.1, decode=True)
 

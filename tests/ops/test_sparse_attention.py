@@ -5,7 +5,7 @@ from benchmarks import sparse_kernels
 from latentserve.ops.batch import Span
 from latentserve.ops.kv.rows import CacheRows
 from latentserve.ops.sparse.reference import Selection, sparse_attention, token_groups
-from latentserve.ops.sparse.widen import widen_pages
+from latentserve.ops.sparse.widen import Pages, widen_pages
 from tests.support.kernels import DEVICE, DTYPE, ON_GPU, assert_close, padded, rand
 from tests.support.offline import assert_compiles, every_card
 from tests.support.sparse import any_card, listed, random_cache  # noqa: F401
@@ -130,7 +130,7 @@ def test_widened_pages_hold_the_selected_rows(dtype, widths, per_page, poisoned_
     selection = Selection(rows, torch.tensor([(0, 0), (5, 1100), (0, 0), (1000, 300)], device=DEVICE).int())
     cache, selection = random_cache(10 * per_page, widths, dtype, written.unique()), selection.tokens(slice(1, None))
     for widen in (widen_pages.kernel, widen_pages.reference):
-        copy, moved = widen((cache, selection), pages, per_page, widths, DTYPE)
+        copy, moved = widen((cache, selection), Pages.of(pages, 10), per_page, widths, DTYPE)
         for own, original in zip(listed(moved), listed(selection), strict=True):
             assert_close(copy.values[own], cache.read(torch.tensor(original, device=DEVICE).long(), widths, DTYPE))
 
