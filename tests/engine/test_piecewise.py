@@ -13,11 +13,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_memory")]
 STEPS = [(17,), (256,), (70, 3, 40, 1), (33,), (200, 2, 150), (260, 250), (64,), (20,)]
 
 
-def prompt_logprobs(llm, batches):
-    params = SamplingParams(temperature=0, max_tokens=2, prompt_logprobs=0)
+def logprobs(llm, batches):
+    """Of the prompts, and of forced tokens: those read what a short span beside a prefill has stored."""
+    params = SamplingParams(temperature=0, max_tokens=3, prompt_logprobs=0, logprobs=0, allowed_token_ids=[5])
     for prompts in batches:
         results = run(llm, prompts, params)
-        scores = [entry for result in results for entry in result.prompt_logprobs[1:]]
+        scores = [entry for result in results for entry in (*result.prompt_logprobs[1:], *result.outputs[0].logprobs)]
         yield torch.tensor([next(iter(entry.values())).logprob for entry in scores])
 
 
@@ -28,11 +29,11 @@ def test_replayed_prompts_match_launched_ones_and_compile_nothing(kind, monkeypa
     batches, replayed, compiled = [random_prompts(*lengths) for lengths in STEPS], [], []
     options = {"device": "cuda", "max_num_batched_tokens": 384, "max_num_seqs": 4}
     with tiny_llm(kind, enforce_eager=True, **options) as llm:
-        expected = list(prompt_logprobs(llm, batches))
+        expected = list(logprobs(llm, batches))
     replay = PiecewiseGraph.replay
     monkeypatch.setattr(PiecewiseGraph, "replay", lambda *args: replayed.append(len(args[0].hidden)) or replay(*args))
     with tiny_llm(kind, **options) as llm:
         monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
-        for found, wanted in zip(prompt_logprobs(llm, batches), expected, strict=True):
+        for found, wanted in zip(logprobs(llm, batches), expected, strict=True):
             assert found.isfinite().all() and (found - wanted).abs().quantile(0.9) < 0.02
     assert set(replayed) == {32, 64, 128, 256, 384} and not compiled

@@ -1,12 +1,11 @@
 """What the decoder and the piecewise graphs rely on in every block."""
 
-from dataclasses import fields, replace
-
 import pytest
 
 from latentserve import SamplingParams
 from latentserve.layers.builder import Block
 from latentserve.models.decoder import Decoder
+from tests.support.batches import as_pieces_see
 from tests.support.checkpoints import random_prompts
 from tests.support.tiny import KINDS, assert_same, run, tiny_llm
 
@@ -21,15 +20,13 @@ def test_a_block_must_say_whether_piecewise_graphs_can_hold_it():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_piecewise_blocks_need_only_token_ids_and_slots_outside_their_gaps(kind, monkeypatch):
+def test_piecewise_blocks_need_only_the_graphs_inputs_outside_their_gaps(kind, monkeypatch):
     prompts, params = random_prompts(1, 40), SamplingParams(temperature=0, max_tokens=3, logprobs=1)
     join, piecewise = Decoder._join, set()
 
     def join_blindly(decoder, block, x, batch, cache, residual):
         piecewise.add(block.piecewise)
-        hidden = {field.name: None for field in fields(batch) if field.name not in ("token_ids", "token_slots")}
-        blind = replace(batch, **hidden | {"leave_gap": lambda work, rows: work(batch, *rows)})
-        return join(decoder, block, x, blind if block.piecewise else batch, cache, residual)
+        return join(decoder, block, x, as_pieces_see(batch) if block.piecewise else batch, cache, residual)
 
     with tiny_llm(kind, enable_prefix_caching=False) as llm:
         expected = run(llm, prompts, params)

@@ -1,6 +1,6 @@
 import math
 import shutil
-from dataclasses import fields, replace
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -19,7 +19,7 @@ from latentserve.models.source import ModelSource
 from latentserve.ops.runtime.dispatch import use_kernels
 from latentserve.options import EngineOptions
 from latentserve.protocol.step import Capacity
-from tests.support.batches import make_batch
+from tests.support.batches import as_pieces_see, make_batch
 from tests.support.checkpoints import errors, generate, random_prompts
 from tests.support.offline import assert_compiles, every_card, warm_up_model
 from tests.support.pressure import errors_under_pressure
@@ -38,7 +38,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def as_in_piecewise_graphs(monkeypatch):
-    """Outside its gaps a step knows only token ids and slots, and what a gap is lent is overwritten after it."""
+    """Outside its gaps a step knows only the graph's inputs, and what a gap is lent is overwritten after it."""
     forward = Decoder.forward
 
     def blindly(decoder, batch, cache):
@@ -49,8 +49,7 @@ def as_in_piecewise_graphs(monkeypatch):
                 each.copy_(copy)
                 copy.fill_(99)
 
-        hidden = {field.name: None for field in fields(batch) if field.name not in ("token_ids", "token_slots")}
-        return forward(decoder, replace(batch, **hidden | {"leave_gap": leave_gap}), cache)
+        return forward(decoder, as_pieces_see(batch, leave_gap), cache)
 
     monkeypatch.setattr(Decoder, "forward", blindly)
 

@@ -2,13 +2,11 @@
 
 import random
 import re
-from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.nn import functional
 
 from latentserve import LLM, SamplingParams, StructuredOutputsParams
 from latentserve.protocol.request import CoreRequest
@@ -16,6 +14,7 @@ from latentserve.runner.startup import warmup
 from latentserve.runner.startup.start import _Startup
 from tests.server.harness import write_model
 from tests.speculation.test_graphs import excerpt_of, pretend_to_capture
+from tests.support.batches import as_pieces_see
 from tests.support.ranks import (
     DATA,
     EXPERT,
@@ -186,15 +185,9 @@ def test_a_grammar_masks_every_shard_of_the_last_stage(tmp_path):
 
 
 def replay_piecewise(runner, size, replayed, batch):
-    """Like a piecewise graph: the pieces see only padded ids and slots, and the gaps only the real rows."""
-    tokens = len(batch.token_ids)
-    pad = partial(functional.pad, pad=(0, size - tokens))
-    padded = replace(
-        batch, token_ids=pad(batch.token_ids), token_slots=pad(batch.token_slots, value=-1), peer_tokens=()
-    )
-    padded.leave_gap = lambda work, rows: work(batch, *(each[:tokens] for each in rows))
+    """Like a piecewise graph: the pieces see only its padded inputs, and the gaps only the real rows."""
     replayed.append(size)
-    return runner.decoder.forward(padded, runner.cache)[:tokens]
+    return runner.decoder.forward(as_pieces_see(batch, size=size), runner.cache)[: len(batch.token_ids)]
 
 
 @pytest.mark.parametrize(("kind", "split"), [("latent", PIPELINE), ("compressed", TENSOR)])

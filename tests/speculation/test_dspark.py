@@ -3,7 +3,7 @@
 import json
 import random
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tests.models import test_deepseek_v4 as v4
 from tests.speculation.scripts import speculative
 from tests.speculation.test_graphs import excerpt_of, pretend_to_capture
 from tests.support import v41_files
+from tests.support.batches import as_pieces_see
 from tests.support.dspark import DSparkOracle
 from tests.support.ranks import DATA, EXPERT, PIPELINE, SMALL_ENGINE, TENSOR, ranks_as_threads
 from tests.support.tiny import VOCAB, assert_same, run, tiny_llm
@@ -182,8 +183,7 @@ def test_graphs(model, scripts, monkeypatch):
     runner.capture_graphs(runner.graph_shapes(100), excerpt_of(runner))
 
     def forward_with_gaps(decoder, batch, cache):
-        hidden = replace(batch, leave_gap=lambda work, rows: work(batch, *rows), positions=None, prefill_spans=None)
-        return forward(decoder, hidden, cache)
+        return forward(decoder, as_pieces_see(batch), cache)
 
     monkeypatch.setattr(Decoder, "forward", forward_with_gaps)
     check(model, llm, scripts, (3, 70, 40))

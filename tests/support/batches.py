@@ -1,14 +1,28 @@
 """Batches for operations that are tested without an engine."""
 
+from dataclasses import fields
+
 import torch
 
 from latentserve.ops.batch import Batch, Span
 from latentserve.ops.embedding.reference import locate_tokens
 from latentserve.protocol.step import DECODE_SPAN
+from latentserve.runner.piecewise import copy_inputs
 
 
 def pages_needed(spans, page_size=64):
     return sum(-(-(start + length) // page_size) for start, length in spans)
+
+
+def as_pieces_see(batch, leave_gap=None, size=None):
+    """Only a piecewise graph's inputs, padded to `size`. By default a gap runs at once, on the real rows."""
+    tokens = len(batch.token_ids)
+    names = ("token_ids", "positions", "token_slots", "given_decode_slots")
+    inputs = {name: batch.token_ids.new_zeros(size or tokens) for name in names}
+    padded = Batch(**{field.name: inputs.get(field.name) for field in fields(batch)})
+    padded.leave_gap = leave_gap or (lambda work, rows: work(batch, *(each[:tokens] for each in rows)))
+    copy_inputs(batch, padded)
+    return padded
 
 
 def make_batch(spans, device, *, padding=0, page_size=64, first_page=0):

@@ -41,7 +41,7 @@ class Block(ABC):
     @property
     @abstractmethod
     def piecewise(self) -> bool:
-        """Whether piecewise graphs can hold it: outside `Batch.by_span`, it reads only token ids and token slots."""
+        """Whether piecewise graphs can hold it: outside `Batch.by_span`, it reads only what `copy_inputs` fills."""
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, residual: Tensor | None) -> Tensor:

@@ -198,26 +198,26 @@ class CompressedAttention(Block):
             with aside():
                 inputs = linear(normed, projection, out_dtype=torch.float32)
         queries = linear(q_low, self.q_up, norm=self.q_norm)
-        attended = x.new_empty(len(x), self.heads, config.head_dim)
-        batch.by_span(partial(self._store_and_attend, cache), queries, kv, attended, inputs)
+        split, ring = self.heads * config.head_dim, cache[self.window]
+        q, index_q = queries[:, :split].unflatten(1, (self.heads, -1)), queries[:, split:]
+        keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch, config.head_norm)
+        attended = x.new_empty(q.shape)
+        batch.by_span(partial(self._store_and_attend, cache), q, keys, attended, inputs, index_q)
+        rotate_back(attended, batch.positions, self.rope)
         low_rank = grouped_linear(attended.view(len(x), self.groups, -1), self.out_down)
         return linear(low_rank.flatten(1), self.out, residual=residual)
 
     def _store_and_attend(
-        self, cache: Cache, batch: Batch, queries: Tensor, kv: Tensor, out: Tensor, inputs: Tensor
+        self, cache: Cache, batch: Batch, q: Tensor, keys: Tensor, out: Tensor, inputs: Tensor, index_q: Tensor
     ) -> None:
-        ring, split = cache[self.window], self.heads * self.config.head_dim
-        q = queries[:, :split].unflatten(1, (self.heads, -1))
-        keys = prepare_heads(q, kv, self.kv_norm, self.rope, ring, batch, self.config.head_norm)
-        entries = []
+        ring, entries = cache[self.window], []
         if self.entries:
             with aside():
                 self.entries.store(inputs, batch, cache)
             rejoin()
-            entries.append(self.entries.select(inputs, queries[:, split:], batch, cache))
+            entries.append(self.entries.select(inputs, index_q, batch, cache))
         self._attend(q, keys, ring, entries, batch, out)
         keep_last_rows(ring, keys, batch)
-        rotate_back(out, batch.positions, self.rope)
 
     def _attend(self, q: Tensor, keys: Tensor, ring: Tensor, entries: list[Source], batch: Batch, out: Tensor) -> None:
         window, decodes, scale = self.config.window, batch.num_decode_tokens, q.shape[-1] ** -0.5

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from latentserve.protocol.step import Cut
 
@@ -59,6 +60,7 @@ class Batch:
     cuts: Sequence[Cut] = ()  # at most one in a span
     peer_tokens: Sequence[int] = ()  # of each replica that exchanges tokens; if empty, all have as many as this one
     leave_gap: Callable[[SpanWork, tuple[Tensor, ...]], None] | None = None  # set while a piecewise graph is captured
+    given_decode_slots: Tensor | None = None  # a piecewise graph's input, since it knows no spans
     selection: tuple[Tensor, Tensor] | None = None  # the latest indexer's `Selection`, set within `by_span`
     handed_on: dict[str, Tensor] = field(default_factory=dict)  # likewise for later layers; each is [tokens, width]
     selection_mask: Tensor | None = None  # `selection` as `mla_prefill` takes it, once a layer has needed it
@@ -70,8 +72,17 @@ class Batch:
             self._memo[key] = make()
         return self._memo[key]
 
+    def decode_slots(self) -> Tensor:
+        """`token_slots`, with -1 for the prefill spans' tokens too. A kernel must wait before it reads this."""
+        if self.given_decode_slots is not None:
+            return self.given_decode_slots
+        if not self.prefill_spans:
+            return self.token_slots
+        slots, decodes = self.token_slots, self.num_decode_tokens
+        return self.once("decode slots", lambda: functional.pad(slots[:decodes], (0, len(slots) - decodes), value=-1))
+
     def by_span(self, work: SpanWork, *rows: Tensor) -> None:
-        """Call `work(batch, *rows)`: the part of a block that depends on positions, spans, the KV cache or peers.
+        """Call `work(batch, *rows)`: the part of a block that depends on spans, the paged KV cache or peers.
 
         Piecewise graphs leave a gap for it. Its inputs and its output are among `rows`, each [tokens, ...].
         """

@@ -22,20 +22,28 @@ SIZES = (32, 64, 128, 256, 384, *range(512, 3073, 256), 3584, 4096)
 
 
 class PiecewiseGraph(NamedTuple):
-    padded: Batch  # its token ids and slots are the input
+    padded: Batch  # see `copy_inputs`
     pieces: list[torch.cuda.CUDAGraph]
     gaps: list[tuple[SpanWork, list[Tensor]]]  # one between any two pieces
     hidden: Tensor  # valid until any piecewise graph is replayed again
 
     def replay(self, batch: Batch) -> Tensor:
         tokens = len(batch.token_ids)
-        self.padded.token_ids[:tokens] = batch.token_ids
-        self.padded.token_slots.fill_(-1)[:tokens] = batch.token_slots
+        copy_inputs(batch, self.padded)
         self.pieces[0].replay()
         for (work, rows), piece in zip(self.gaps, self.pieces[1:], strict=True):
             work(batch, *(each[:tokens] for each in rows))
             piece.replay()
         return self.hidden[:tokens]
+
+
+def copy_inputs(batch: Batch, padded: Batch) -> None:
+    """All that the pieces know of a step."""
+    tokens, decodes = len(batch.token_ids), batch.num_decode_tokens
+    padded.token_ids[:tokens] = batch.token_ids
+    padded.positions[:tokens] = batch.positions
+    padded.token_slots.fill_(-1)[:tokens] = batch.token_slots
+    padded.decode_slots().fill_(-1)[:decodes] = batch.token_slots[:decodes]
 
 
 def padded_size(tokens: int) -> int:
@@ -51,6 +59,7 @@ def capture_piecewise(
     graphs = {}
     with recording() as begin:
         for padded in reversed(paddings):
+            padded.given_decode_slots = padded.token_slots.clone()
             excerpt.forward(replace(padded, leave_gap=lambda work, rows: None), cache)
             graphs[len(padded.token_ids)] = _capture(decoder, cache, padded, begin)
     return graphs

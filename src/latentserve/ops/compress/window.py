@@ -32,7 +32,7 @@ def rotate_end(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
 
 def keep_decode_rows(ring: Tensor, rows: Tensor, batch: Batch) -> None:
     """Reference: write the decode spans' part of rows, [tokens, width], to the ring."""
-    real = (batch.token_slots[: batch.num_decode_tokens] >= 0).nonzero()[:, 0]
+    real = (batch.decode_slots() >= 0).nonzero()[:, 0]
     ring[batch.token_slots[real], batch.positions[real] % ring.shape[1]] = rows[real]
 
 
@@ -99,7 +99,7 @@ def prefill_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tu
     """What the prefill spans' tokens see: a copy of each span's ring, followed by this step's keys."""
     capacity, decode_tokens = ring.shape[1], batch.num_decode_tokens
 
-    def plan() -> tuple[Tensor, Selection]:
+    def plan() -> Selection:
         rows, ranges, listed = [], [], 0
         for index, span in enumerate(batch.prefill_spans):
             old = np.arange(max(span.start - window + 1, 0), span.start)
@@ -109,11 +109,10 @@ def prefill_windows(ring: Tensor, keys: Tensor, batch: Batch, window: int) -> tu
             counts = np.minimum(span.start + new + 1, window)
             ranges.append(np.stack([listed + len(old) + new + 1 - counts, counts], 1))
             listed += len(old) + span.length
-        slots = to_device([span.slot for span in batch.prefill_spans], ring.device, torch.int64)
-        return slots, Selection(*(to_device(np.concatenate(each), ring.device) for each in (rows, ranges)))
+        return Selection(*(to_device(np.concatenate(each), ring.device) for each in (rows, ranges)))
 
-    slots, selection = batch.once(("prefill windows", window, capacity), plan)
-    return CacheRows(torch.cat([ring.index_select(0, slots).flatten(0, 1), keys[decode_tokens:]])), selection
+    rows = torch.cat([*(ring[span.slot] for span in batch.prefill_spans), keys[decode_tokens:]])
+    return CacheRows(rows), batch.once(("prefill windows", window, capacity), plan)
 
 
 @operation(kernel="latentserve.ops.compress.window_kernels:copy_to_ring")

@@ -41,7 +41,7 @@ def normalise_rows(x: tl.tensor, eps: float) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / x.shape[1] + eps)
 
 
-@triton.jit(do_not_specialize=["decode_tokens", "capacity"])
+@triton.jit(do_not_specialize=["capacity"])
 def _prepare_heads(
     q: tl.tensor,
     kv: tl.tensor,
@@ -50,11 +50,10 @@ def _prepare_heads(
     weight: tl.tensor,
     frequencies: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    decode_slots: tl.tensor,
     q_stride: int,
     head_stride: int,
     kv_stride: int,
-    decode_tokens: int,
     capacity: int,
     eps: float,
     HEADS: tl.constexpr,
@@ -77,13 +76,14 @@ def _prepare_heads(
         tl.store(places, rotate_pairs(heads, cos, sin), head < HEADS)
     else:
         cos, sin = end_angles(position, frequencies, HEAD_DIM, ROPE_DIM)
-        slot, gains = tl.load(slots + token).to(tl.int64), tl.load(weight + column).to(tl.float32)
+        gains = tl.load(weight + column).to(tl.float32)
         pdl_wait_and_launch()
+        slot = tl.load(decode_slots + token).to(tl.int64)
         key = normalise_rows(tl.load(kv + token * kv_stride + column).to(tl.float32), eps) * gains
         key = rotate_pairs(key, cos, sin)
         tl.store(keys + token * HEAD_DIM + column, key)
         in_ring = ring + (slot * capacity + position % capacity) * HEAD_DIM + column
-        tl.store(in_ring, key, (token < decode_tokens) & (slot >= 0))
+        tl.store(in_ring, key, slot >= 0)
 
 
 @triton.jit
@@ -153,8 +153,8 @@ def prepare_heads(
     launch(
         _prepare_heads,
         (tokens, cdiv(heads, block) + 1),
-        *(q, kv, keys, ring, norm.weight, rope.frequencies, batch.positions, batch.token_slots),
-        *(q.stride(0), q.stride(1), kv.stride(0), batch.num_decode_tokens, ring.shape[1], norm.eps),
+        *(q, kv, keys, ring, norm.weight, rope.frequencies, batch.positions, batch.decode_slots()),
+        *(q.stride(0), q.stride(1), kv.stride(0), ring.shape[1], norm.eps),
         *(heads, head_dim, rope_dim_of(rope), block, head_norm),
         pdl=True,
     )
