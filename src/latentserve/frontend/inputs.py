@@ -156,9 +156,7 @@ class Frontend:
         `like` is the first choice of an earlier prompt with the same `params`, whose biases and grammar are shared.
         """
         room = self._room_after(prompt)
-        self._check_vocabulary(
-            prompt.token_ids, "prompt"
-        )  # a tokenizer too can know more ids than its model
+        self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
         if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
             raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
         max_tokens = min(int(params.max_tokens or room), room, self.text.max_new_tokens or room)
