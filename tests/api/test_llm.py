@@ -158,6 +158,7 @@ def test_structured_outputs(llm):
         ({"prompt_token_ids": []}, {}, "empty"),
         ({"prompt_token_ids": [384]}, {}, "outside the vocabulary"),
         ({"prompt_token_ids": [5, 2**70]}, {}, "outside the vocabulary"),
+        ({"prompt_token_ids": [384, 5]}, {"truncate_prompt_tokens": 1}, "384 in prompt_token_ids is outside"),
         ({"prompt_token_ids": [torch.tensor(5)]}, {}, "integer token ids"),
         ({"prompt_token_ids": [1.0]}, {}, "integer"),
         ({"prompt_token_ids": [1] * 512}, {}, "maximum context length is 512"),

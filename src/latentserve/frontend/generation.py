@@ -41,6 +41,7 @@ class Prompt:
     text: str | None = None
     cache_salt: str | None = None
     chat: "ChatPrompt | None" = None
+    in_vocabulary: bool = False  # already checked, as ids that a user gives are
 
 
 class Choice:

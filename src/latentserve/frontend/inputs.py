@@ -89,19 +89,6 @@ class ModelText:
         )
 
 
-def integer_ids(source: Any, name: str) -> list[int]:
-    """A copy, as plain integers. `Frontend.choices` checks a prompt's against the vocabulary."""
-    ids = source.tolist() if hasattr(source, "tolist") else source
-    if not isinstance(ids, list | tuple):
-        raise RequestError(f"{name} must be a list of token ids, not {type(source).__name__}.", name)
-    if set(map(type, ids)) <= {int}:
-        return list(ids)
-    for token in ids:
-        if not is_integer(token):
-            raise RequestError(f"{name} must hold integer token ids, not {token!r:.40}.", name)
-    return [int(token) for token in ids]
-
-
 class Frontend:
     """Shared by `LLM` and the server. Every method may run on any thread."""
 
@@ -137,7 +124,7 @@ class Frontend:
     ) -> Prompt:
         """From text or token ids. A text of far more than `limit` tokens is refused before all of it is tokenised."""
         if not isinstance(source, str):
-            return Prompt(integer_ids(source, "prompt"), None, cache_salt)
+            return Prompt(self.token_ids(source, "prompt"), None, cache_salt, in_vocabulary=True)
         if not source:
             raise RequestError("The prompt is empty: give it at least one token.", "prompt")
         tokenizer, source = self.text.need_tokenizer("A text prompt"), well_formed(source)
@@ -146,9 +133,16 @@ class Frontend:
 
     def token_ids(self, source: Any, name: str) -> list[int]:
         """A checked copy, as plain integers."""
-        ids = integer_ids(source, name)
+        ids = source.tolist() if hasattr(source, "tolist") else source
+        if not isinstance(ids, list | tuple):
+            raise RequestError(f"{name} must be a list of token ids, not {type(source).__name__}.", name)
+        if set(map(type, ids)) - {int}:
+            for token in ids:
+                if not is_integer(token):
+                    raise RequestError(f"{name} must hold integer token ids, not {token!r:.40}.", name)
+            ids = [int(token) for token in ids]
         self._check_vocabulary(ids, name)
-        return ids
+        return list(ids)
 
     def choices(self, prompt: Prompt, params: SamplingParams, like: Choice | None = None) -> list[Choice]:
         """One for each of `params.n`. The output is cut where the context ends.
@@ -156,7 +150,8 @@ class Frontend:
         `like` is the first choice of an earlier prompt with the same `params`, whose biases and grammar are shared.
         """
         room = self._room_after(prompt)
-        self._check_vocabulary(prompt.token_ids, "prompt")  # a tokenizer can know more ids than its model
+        if not prompt.in_vocabulary:  # a tokenizer can know more ids than its model
+            self._check_vocabulary(prompt.token_ids, "prompt")
         if prompt.cache_salt is not None and not (isinstance(prompt.cache_salt, str) and prompt.cache_salt):
             raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
         max_tokens = min(int(params.max_tokens or room), room, self.text.max_new_tokens or room)

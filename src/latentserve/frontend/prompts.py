@@ -4,7 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 from latentserve.errors import RequestError
 from latentserve.frontend.generation import Prompt
-from latentserve.frontend.inputs import Frontend, integer_ids
+from latentserve.frontend.inputs import Frontend
 
 
 class TextPrompt(TypedDict):
@@ -27,6 +27,6 @@ def read_prompt(frontend: Frontend, source: Any) -> Prompt:
     if unknown := {key for key, value in source.items() if value is not None} - TokensPrompt.__annotations__.keys():
         raise RequestError(f"A prompt takes the keys prompt, prompt_token_ids and cache_salt, not {unknown}.")
     if source.get("prompt_token_ids") is not None:
-        token_ids = integer_ids(source["prompt_token_ids"], "prompt_token_ids")
-        return Prompt(token_ids, source.get("prompt"), source.get("cache_salt"))
+        token_ids = frontend.token_ids(source["prompt_token_ids"], "prompt_token_ids")
+        return Prompt(token_ids, source.get("prompt"), source.get("cache_salt"), in_vocabulary=True)
     return frontend.prompt(source.get("prompt", ""), source.get("cache_salt"))
